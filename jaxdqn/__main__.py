@@ -1,0 +1,3 @@
+from jaxdqn.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The pure agent and the loops that drive it."""

@@ -1,0 +1,1 @@
+"""Environments: Gridworld, gymnax and Atari."""

@@ -1,0 +1,102 @@
+"""gymnax environments, built in or the user's own, in the form that the agent uses."""
+
+from typing import Any
+
+import gymnax
+import jax
+import jax.numpy as jnp
+from gymnax.environments import spaces
+from gymnax.environments.environment import Environment
+from jax import Array
+
+from jaxdqn.envs import names
+from jaxdqn.envs.base import Outcome, legal_actions
+from jaxdqn.errors import UsageError, unknown
+from jaxdqn.observation_stores import PairStore
+
+
+class GymnaxEnv:
+    """Wraps `env` with its `params`. `binary` says that observations hold only 0 and 1."""
+
+    def __init__(self, env: Any, params: Any, *, binary: bool = False) -> None:
+        space = env.action_space(params)
+        if not isinstance(space, spaces.Discrete):
+            raise UsageError(f"env {type(env).__name__} has continuous actions; DQN needs a Discrete action space")
+        self.env, self.params, self.num_actions = env, params, int(space.n)
+        # gymnax's own `step` deals a new episode at every step. Unless it is overridden, we deal them ahead in bulk.
+        self._resets_ahead = all(getattr(type(env), name, None) is getattr(Environment, name) for name in ("step", "reset"))
+        obs_space = env.observation_space(params) if isinstance(env, Environment) and _has_space(env) else None
+        self._categories = int(obs_space.n) if isinstance(obs_space, spaces.Discrete) else None
+        self.example = jax.eval_shape(lambda: self.reset(jax.random.key(0))[0])
+        self.store = PairStore(self.example, binary)
+        mask = jax.eval_shape(legal_actions, self.example)
+        if mask is not None and mask.shape != (self.num_actions,):
+            raise UsageError(f"env's action_mask has shape {mask.shape}, but there are {self.num_actions} actions")
+
+    def reset(self, key: Array) -> tuple[Any, Any]:
+        obs, state = self.env.reset(key, self.params)
+        return self._encode(obs), state
+
+    def draw(self, key: Array) -> tuple[Array, Any]:
+        if not self._resets_ahead:
+            return key, None
+        step_key, reset_key = jax.random.split(key)
+        return step_key, self.reset(reset_key)
+
+    def step(self, drawn: tuple[Array, Any], state: Any, action: Array) -> Outcome:
+        key, fresh = drawn
+        if fresh is None:
+            obs, after, reward, terminated, truncated, info = self.env.step(key, state, action, self.params)
+            obs, next_obs = self._encode(obs), self._encode(info["final_observation"])
+        else:
+            next_obs, after, reward, terminated, _ = self.env.step_env(key, state, action, self.params)
+            next_obs, truncated = self._encode(next_obs), self.env.is_truncated(after, self.params)
+            ended = jnp.logical_or(terminated, truncated)
+            obs, after = jax.tree.map(
+                lambda new, old: jax.lax.select(ended, new, _like(old, new)), fresh, (next_obs, after)
+            )
+        reward = jnp.asarray(reward, jnp.float32).reshape(())
+        terminated, truncated = (jnp.asarray(flag, bool).reshape(()) for flag in (terminated, truncated))
+        return Outcome(obs, jax.tree.map(_like, after, state), next_obs, reward, terminated, truncated)
+
+    def _encode(self, obs: Any) -> Any:
+        """A Discrete observation is a category, which a network needs one-hot."""
+        return obs if self._categories is None else jax.nn.one_hot(obs, self._categories)
+
+
+def _has_space(env: Environment) -> bool:
+    return type(env).observation_space is not Environment.observation_space
+
+
+def _like(value: Any, example: Array) -> Array:
+    """States mix Python numbers with arrays, but a loop's carry must keep its types."""
+    value = jnp.asarray(value)
+    return value if value.dtype == example.dtype else value.astype(example.dtype)
+
+
+def from_id(env_id: str, max_episode_steps: int | None) -> GymnaxEnv:
+    """The registered environment `env_id`, in any case and punctuation."""
+    registered = {names.squash(known): known for known in gymnax.registered_envs}
+    if names.squash(env_id) not in registered:
+        raise unknown("env", env_id, ["gridworld", *gymnax.registered_envs, *names.ATARI_GAMES])
+    env_id = registered[names.squash(env_id)]
+    try:
+        env, params = gymnax.make(env_id)
+    except OSError as error:
+        raise UsageError(f"env {env_id} could not fetch its data: {error}") from error
+    binary = type(env).__module__.startswith("gymnax.environments.minatar.")
+    return GymnaxEnv(env, _limited(params, max_episode_steps), binary=binary)
+
+
+def from_piece(piece: Any, max_episode_steps: int | None) -> GymnaxEnv:
+    """The user's environment, a pair of it and its parameters, or a function that returns either."""
+    if isinstance(piece, type) or (callable(piece) and not hasattr(piece, "step")):
+        piece = piece()
+    env, params = piece if isinstance(piece, tuple) else (piece, getattr(piece, "default_params", None))
+    if not all(hasattr(env, name) for name in ("reset", "step", "action_space")) or params is None:
+        raise UsageError(f"env must be a gymnax environment or a pair (env, params), not {type(env).__name__}")
+    return GymnaxEnv(env, _limited(params, max_episode_steps))
+
+
+def _limited(params: Any, max_episode_steps: int | None) -> Any:
+    return params if max_episode_steps is None else params.replace(max_steps_in_episode=max_episode_steps)

@@ -1,0 +1,1 @@
+"""Many runs on many devices, with evaluation, curves and checkpoints."""

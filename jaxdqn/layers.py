@@ -1,0 +1,75 @@
+"""Dense and convolutional layers as plain matrix products, the form that XLA runs fastest."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+Matmul = Callable[[Array, Array], Array]
+
+
+def matmul(x: Array, weights: Array) -> Array:
+    """(rows, inputs) times (inputs, outputs), accumulated in float32."""
+    return jnp.dot(x, weights, preferred_element_type=jnp.float32)
+
+
+@jax.custom_vjp
+def cpu_matmul(x: Array, weights: Array) -> Array:
+    """`matmul` with a faster reverse-mode gradient on CPUs, and no forward-mode one."""
+    return matmul(x, weights)
+
+
+def _transposed_copy(x: Array) -> Array:
+    return jax.lax.optimization_barrier(x.T)
+
+
+def _cpu_matmul_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
+    x, weights = saved
+    # XLA's fast CPU kernels do not take a transposed left operand, so we copy whichever is less to copy.
+    if x.size <= grad.size + weights.size:
+        weights_grad = matmul(_transposed_copy(x), grad)
+    else:
+        weights_grad = _transposed_copy(matmul(_transposed_copy(grad), x))
+    return matmul(grad, weights.T), weights_grad
+
+
+cpu_matmul.defvjp(lambda x, weights: (matmul(x, weights), (x, weights)), _cpu_matmul_backward)
+
+
+class Dense(nn.Module):
+    """(..., inputs) -> float32 (..., features). Weights and biases start uniform in +-1/sqrt(inputs), as in DQN."""
+
+    features: int
+    dtype: Any = jnp.float32
+    matmul: Matmul = matmul
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        inputs = x.shape[-1]
+        bound = 1 / math.sqrt(inputs)
+
+        def uniform(key: Array, shape: tuple[int, ...]) -> Array:
+            return jax.random.uniform(key, shape, jnp.float32, -bound, bound)
+
+        kernel = self.param("kernel", uniform, (inputs, self.features))
+        bias = self.param("bias", uniform, (self.features,))
+        y = self.matmul(x.reshape(-1, inputs).astype(self.dtype), kernel.astype(self.dtype)) + bias[None]
+        return y.reshape(*x.shape[:-1], self.features)
+
+
+def patches(images: Array, kernel: int, stride: int) -> Array:
+    """The windows of an unpadded convolution: (batch, height, width, channels) -> (batch, rows, columns, window).
+
+    A `Dense` layer over them is that convolution. `stride` must divide `kernel`. Blocks of stride x stride pixels
+    first move into the channels, so that few, wide slices remain.
+    """
+    batch, height, width, channels = images.shape
+    height, width, span = height // stride, width // stride, kernel // stride
+    blocks = images[:, : height * stride, : width * stride].reshape(batch, height, stride, width, stride, channels)
+    blocks = blocks.transpose(0, 1, 3, 2, 4, 5).reshape(batch, height, width, -1)
+    rows, columns = height - span + 1, width - span + 1
+    return jnp.concatenate([blocks[:, i : i + rows, j : j + columns] for i in range(span) for j in range(span)], -1)

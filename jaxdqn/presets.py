@@ -1,0 +1,57 @@
+"""Tuned starting points."""
+
+from typing import Any
+
+from jaxdqn.config import Config
+from jaxdqn.errors import unknown
+
+# fmt: off
+_MINATAR: dict[str, Any] = dict(
+    env="Breakout-MinAtar", steps=5_000_000, num_envs=32, steps_per_update=16, batch_size=64, replay_capacity=100_000,
+    learning_starts=5000, network="conv", hidden=(128,), learning_rate=1e-3, loss="huber", target_period=4000,
+    epsilon=0.05, epsilon_steps=100_000,
+)
+
+PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
+    "gridworld": ("Gridworld with random boards, tuned to win nearly all of them", dict(
+        steps=800_000, num_envs=32, steps_per_update=32, batch_size=256, replay_capacity=65_536, learning_starts=1024,
+        hidden=(150, 100), gamma=0.9, epsilon=0.5, learning_rate=3e-3, learning_rate_decay="cosine",
+        target_period=3200, eval_episodes=256,
+    )),
+    "gridworld-book": ("the recipe of Deep Reinforcement Learning in Action, chapter 3", dict(
+        steps=40_000, noise=0.01, batch_size=200, replay_capacity=1000, learning_starts=200, hidden=(150, 100),
+        gamma=0.9, epsilon=0.3, learning_rate=1e-3, target_period=500, eval_episodes=256,
+    )),
+    "cartpole": ("CartPole-v1", dict(
+        env="CartPole-v1", steps=200_000, num_envs=8, steps_per_update=8, replay_capacity=100_000, epsilon=0.05,
+        epsilon_steps=20_000, learning_rate=2e-3, learning_rate_decay="linear", target_period=800,
+    )),
+    "acrobot": ("Acrobot-v1", dict(
+        env="Acrobot-v1", steps=200_000, num_envs=8, steps_per_update=8, replay_capacity=100_000, epsilon=0.05,
+        epsilon_steps=20_000, learning_rate=2e-3, learning_rate_decay="linear", target_period=800,
+    )),
+    "mountaincar": ("MountainCar-v0", dict(
+        env="MountainCar-v0", steps=400_000, num_envs=8, steps_per_update=8, replay_capacity=100_000, epsilon=0.05,
+        epsilon_steps=20_000, learning_rate=4e-3, learning_rate_decay="linear", target_period=800,
+    )),
+    "minatar": ("plain DQN on the MinAtar games", _MINATAR),
+    "atari": ("Atari, with many emulators and 8 samples trained per step", dict(
+        env="Breakout", steps=10_000_000, num_envs=256, steps_per_update=4, batch_size=32, replay_capacity=1_000_000,
+        learning_starts=80_000, network="atari2015", learning_rate=1e-4, target_period=1000, epsilon=0.01,
+        epsilon_steps=1_000_000, eval_episodes=30, eval_epsilon=0.05, eval_max_steps=4500,
+    )),
+    "atari-nature": ("Atari, with the settings of Mnih et al. 2015", dict(
+        env="Breakout", steps=50_000_000, steps_per_update=4, batch_size=32, replay_capacity=1_000_000,
+        learning_starts=50_000, network="atari2015", optimizer="rmsprop", learning_rate=2.5e-4, loss="huber",
+        target_period=10_000, epsilon=0.1, epsilon_steps=1_000_000, life_loss="discount", fire_on_reset=False,
+        log_period=250_000, eval_period=250_000, eval_episodes=30, eval_epsilon=0.05, eval_max_steps=4500,
+    )),
+}
+# fmt: on
+
+
+def preset(name: str, **changes: Any) -> Config:
+    """The named preset, with `changes` to any of its settings."""
+    if name not in PRESETS:
+        raise unknown("preset", name, PRESETS)
+    return Config(**PRESETS[name][1]).replace(**changes)

@@ -1,0 +1,172 @@
+"""The replay buffer: one time-major ring of transitions from environments that step together."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxdqn import priorities
+from jaxdqn.observation_stores import ObservationStore, read_rows, ring_index, write_rows
+from jaxdqn.td import n_step_return
+
+_TERMINATED, _TRUNCATED, _SKIP = 1, 2, 4
+
+
+class Transition(NamedTuple):
+    """One step of every environment; each array is (num_envs, ...)."""
+
+    obs: Any
+    action: Array
+    reward: Array
+    next_obs: Any  # The true successor, never the first observation of the next episode.
+    terminated: Array
+    truncated: Array
+    skip: Array | None = None  # Marks a step that only resets its environment, and must not be trained on.
+
+
+class Batch(NamedTuple):
+    """Transitions to train on; each array is (batch, ...)."""
+
+    obs: Any
+    action: Array
+    reward: Array  # Discounted sum over up to n_step steps.
+    discount: Array  # For the value of next_obs: gamma ** steps, or 0 after a termination.
+    next_obs: Any
+    weight: Array  # In the loss; 0 for a row that must not be trained on.
+    index: Array  # Row of the first step.
+    last_index: Array  # Row of the last step.
+
+
+class Replay(NamedTuple):
+    """A buffer's contents. Row `tick % ticks_kept * num_envs + env` holds that environment's step at that tick."""
+
+    ticks: Array  # Ticks added so far.
+    observations: Any
+    action: Array
+    reward: Array
+    flags: Array
+    priorities: priorities.SumTree | None
+    max_priority: Array | None
+
+
+@dataclasses.dataclass(frozen=True)
+class ReplayBuffer:
+    """Pure functions over a `Replay`. `capacity` is in transitions and rounds up to a multiple of `num_envs`."""
+
+    store: ObservationStore
+    capacity: int
+    num_envs: int = 1
+    n_step: int = 1
+    prioritized: bool = False
+
+    @property
+    def ticks_kept(self) -> int:
+        return -(-self.capacity // self.num_envs)
+
+    @property
+    def rows(self) -> int:
+        return self.ticks_kept * self.num_envs
+
+    def init(self) -> Replay:
+        return Replay(
+            ticks=jnp.zeros((), jnp.int32),
+            observations=self.store.init(self.ticks_kept, self.num_envs),
+            action=jnp.zeros(self.rows, jnp.int32),
+            reward=jnp.zeros(self.rows, jnp.float32),
+            flags=jnp.zeros(self.rows, jnp.uint8),
+            priorities=priorities.empty_tree(self.rows) if self.prioritized else None,
+            max_priority=jnp.ones((), jnp.float32) if self.prioritized else None,
+        )
+
+    def add(self, replay: Replay, step: Transition) -> Replay:
+        """Stores one tick, dropping the oldest if the buffer is full. New rows get the largest priority so far."""
+        tick, tree = replay.ticks, replay.priorities
+        skip = jnp.zeros(self.num_envs, bool) if step.skip is None else step.skip
+        flags = jnp.where(step.terminated, _TERMINATED, jnp.where(step.truncated, _TRUNCATED, 0))
+        if tree is not None and replay.max_priority is not None:
+            index = self._index(tick, jnp.arange(self.num_envs))
+            tree = priorities.set_priorities(tree, index, jnp.where(skip, 0, replay.max_priority))
+        return replay._replace(
+            ticks=tick + 1,
+            observations=self.store.write(replay.observations, tick, step.obs, step.next_obs),
+            action=write_rows(replay.action, tick, step.action),
+            reward=write_rows(replay.reward, tick, step.reward),
+            flags=write_rows(replay.flags, tick, jnp.where(skip, _SKIP, flags)),
+            priorities=tree,
+        )
+
+    def size(self, replay: Replay) -> Array:
+        """Rows written and still held."""
+        return jnp.minimum(replay.ticks, self.ticks_kept) * self.num_envs
+
+    def sample(self, replay: Replay, key: Array, batch_size: int, gamma: ArrayLike, importance: float = 1.0) -> Batch:
+        """Draws with replacement from a buffer that is not empty. `importance` is the exponent of the weights."""
+        return self.draw(replay, jax.random.bits(key, (batch_size,), jnp.uint32), gamma, importance)
+
+    def draw(self, replay: Replay, bits: Array, gamma: ArrayLike, importance: Array | float = 1.0) -> Batch:
+        """`sample` with its random numbers, uint32 (batch,), drawn ahead."""
+        if replay.priorities is None:
+            return self.gather(replay, (bits % self.size(replay).astype(jnp.uint32)).astype(jnp.int32), gamma)
+        index, priority = priorities.draw_by_priority(replay.priorities, (bits >> 8).astype(jnp.float32) * 2.0**-24)
+        return self.gather(replay, index, gamma)._replace(weight=priorities.importance_weights(priority, importance))
+
+    def newest(self, replay: Replay, batch_size: int, gamma: ArrayLike) -> Batch:
+        """The newest `batch_size` transitions; while there are fewer, the rest have weight 0."""
+        age, size = jnp.arange(batch_size), self.size(replay)
+        batch = self.gather(replay, (replay.ticks * self.num_envs - 1 - jnp.minimum(age, size - 1)) % self.rows, gamma)
+        return batch._replace(weight=jnp.where(age < size, batch.weight, 0))
+
+    def gather(self, replay: Replay, index: Array, gamma: ArrayLike) -> Batch:
+        """The transitions in rows `index` (batch,). An n-step window stops at an episode's end and at the newest row."""
+        tick, env = self._locate(replay, index)
+        window = tick[None] + jnp.arange(self.n_step)[:, None]
+        rows = self._index(window, env[None]) if self.n_step > 1 else index[None]
+        flags = read_rows(replay.flags, rows)
+        # A reset step with no ending before it marks a game abandoned when its run was stopped.
+        abandoned = jnp.roll(flags, -1, 0) == _SKIP
+        reward, discount, length = n_step_return(
+            read_rows(replay.reward, rows),
+            terminated=flags == _TERMINATED,
+            last=(flags != 0) | abandoned | (window >= replay.ticks - 1),
+            gamma=gamma,
+        )
+        last_index = self._index(tick + length - 1, env) if self.n_step > 1 else index
+        return Batch(
+            obs=self.obs(replay, index),
+            action=read_rows(replay.action, index),
+            reward=reward,
+            discount=discount,
+            next_obs=self.next_obs(replay, last_index),
+            weight=(flags[0] != _SKIP).astype(jnp.float32),
+            index=index,
+            last_index=last_index,
+        )
+
+    def obs(self, replay: Replay, index: Array) -> Any:
+        """The observations before the steps in rows `index` (batch,)."""
+        return self.store.obs(replay.observations, self.num_envs, *self._locate(replay, index))
+
+    def next_obs(self, replay: Replay, index: Array) -> Any:
+        """The observations after the steps in rows `index` (batch,)."""
+        return self.store.next_obs(replay.observations, self.num_envs, *self._locate(replay, index))
+
+    def reprioritize(self, replay: Replay, batch: Batch, td_error: Array, exponent: Array | float) -> Replay:
+        """Sets the priorities of `batch`'s rows from their TD errors (batch,)."""
+        if replay.priorities is None or replay.max_priority is None:
+            return replay
+        priority = jnp.where(batch.weight > 0, priorities.td_priority(td_error, exponent), 0)
+        return replay._replace(
+            priorities=priorities.set_priorities(replay.priorities, batch.index, priority),
+            max_priority=jnp.maximum(replay.max_priority, priority.max()),
+        )
+
+    def _index(self, tick: Array, env: Array) -> Array:
+        return ring_index(self.rows, self.num_envs, tick, env)
+
+    def _locate(self, replay: Replay, index: Array) -> tuple[Array, Array]:
+        slot, env = jnp.divmod(index, self.num_envs)
+        newest = replay.ticks - 1
+        return newest - (newest - slot) % self.ticks_kept, env
