@@ -12,13 +12,13 @@ if TYPE_CHECKING:
     from jaxdqn.experiment.bench import bench as bench
     from jaxdqn.experiment.result import Result as Result
     from jaxdqn.experiment.result import load as load
-    from jaxdqn.experiment.training import resume as resume
-    from jaxdqn.experiment.training import train as train
     from jaxdqn.presets import preset as preset
-    from jaxdqn.reports.ablation import ablate as ablate
     from jaxdqn.reports.films import watch as watch
     from jaxdqn.reports.plots import plot as plot
     from jaxdqn.sync import TargetUpdate as TargetUpdate
+    from jaxdqn.workflows.ablation import ablate as ablate
+    from jaxdqn.workflows.training import resume as resume
+    from jaxdqn.workflows.training import train as train
 
 __version__ = "0.1.0"
 
@@ -30,13 +30,13 @@ _HOMES = {
     "TargetUpdate": "sync",
     "TrainState": "agent.state",
     "UsageError": "errors",
-    "ablate": "reports.ablation",
+    "ablate": "workflows.ablation",
     "bench": "experiment.bench",
     "load": "experiment.result",
     "plot": "reports.plots",
     "preset": "presets",
-    "resume": "experiment.training",
-    "train": "experiment.training",
+    "resume": "workflows.training",
+    "train": "workflows.training",
     "watch": "reports.films",
 }
 __all__ = list(_HOMES)

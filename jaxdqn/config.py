@@ -13,6 +13,7 @@ MAX_LISTED_SIZE = 6  # The largest Gridworld whose boards can all be listed.
 DEFAULT_TARGET_PERIOD = 1000
 ATARI_NETWORKS = ("atari2015", "atari2013")
 PIECES = ("env", "network", "optimizer", "loss", "target_update")
+BOTH_SYNCS = "tau and target_period exclude each other: give one, for soft or for hard sync"
 
 _STEPS = {"low": 1, "high": MAX_STEPS}
 _SHARE = {"low": 0, "high": 1}
@@ -90,12 +91,13 @@ class Config:
                                            low=1, high=1024, only="atari")
 
     log_period: int | None = setting(None, "steps between log points; none gives 100 points", **_STEPS)
-    eval_period: int | None = setting(None, "steps between evaluations; none gives 5; 0 evaluates only at the end",
+    eval_period: int | None = setting(None, "steps between evaluations; none gives 4; 0 evaluates only at the end",
                                       low=0, high=MAX_STEPS)
     eval_episodes: int = setting(32, "episodes in one evaluation of one run", low=1, high=100_000)
     eval_epsilon: float = setting(0.0, "chance of a random action in evaluation", **_SHARE)
     eval_max_steps: int = setting(27_000, "an evaluation episode is cut off after this many steps", **_STEPS)
     checkpoint_seconds: float | None = setting(600.0, "time between checkpoints; none saves only weights", low=0)
+    tensorboard: bool = setting(False, "also write the curves for TensorBoard")
     wave_size: int | None = setting(None, "most runs trained at once; none fits them to memory", low=1, high=1_000_000)
     # fmt: on
 
@@ -106,26 +108,30 @@ class Config:
         self._check_switches()
         self._check_environment()
 
-    def replace(self, **changes: Any) -> Self:
-        """This config with one layer of changes on top.
+    @classmethod
+    def from_layers(cls, *layers: Mapping[str, Any]) -> Self:
+        """The defaults with each layer of settings on top of the last. Only the outcome has to be consistent.
 
-        Giving `tau` clears `target_period` and the reverse. Naming another kind of environment drops the settings of
-        the old kind.
+        Giving `tau` clears `target_period` from the layers below, and the reverse. Naming another kind of environment
+        drops the settings of the old kind.
         """
-        for name in changes.keys() - FIELDS.keys():
-            raise unknown("setting", name, FIELDS)
-        changes = {name: read_setting(FIELDS[name], value) for name, value in changes.items()}
-        cleared: dict[str, Any] = {}
-        if changes.get("tau") or changes.get("target_period"):
-            cleared |= {"tau": None, "target_period": None}
-        if "env" in changes:
-            if self.env.endswith("-MinAtar"):
-                changes["env"] = names.minatar_id(changes["env"]) or changes["env"]
-            if names.kind_of(changes["env"]) != self.kind:
-                cleared |= {name: field.default for name, field in FIELDS.items() if "only" in field.metadata}
-                cleared |= {"network": "mlp"} if self.network in ATARI_NETWORKS else {}
-        changes["extra"] = {**self.extra, **changes.get("extra", {})}
-        return dataclasses.replace(self, **(cleared | changes))
+        values: dict[str, Any] = {}
+        for layer in layers:
+            for name in layer.keys() - FIELDS.keys():
+                raise unknown("setting", name, FIELDS)
+            changes = {name: read_setting(FIELDS[name], value) for name, value in layer.items()}
+            if changes.get("tau") and changes.get("target_period"):
+                raise UsageError(BOTH_SYNCS)
+            if changes.get("tau") or changes.get("target_period"):
+                values |= {"tau": None, "target_period": None}
+            if "env" in changes:
+                values = _with_env(values, changes.pop("env"))
+            values |= changes | {"extra": values.get("extra", {}) | changes.get("extra", {})}
+        return cls(**values)
+
+    def replace(self, **changes: Any) -> Self:
+        """This config with one more layer on top."""
+        return self.from_layers({name: getattr(self, name) for name in FIELDS}, changes)
 
     @property
     def kind(self) -> names.Kind:
@@ -151,12 +157,16 @@ class Config:
     @property
     def log_ticks(self) -> int:
         """Ticks between log points."""
-        return self.ticks_in(self.log_period) if self.log_period else -(-self.ticks // 100)
+        if self.log_period:
+            return self.ticks_in(self.log_period)
+        return min(-(-self.ticks // 100), self.eval_ticks)
 
     @property
     def eval_ticks(self) -> int:
-        """Ticks between evaluations; 0 for none before the end."""
-        return 20 * -(-self.ticks // 100) if self.eval_period is None else self.ticks_in(self.eval_period)
+        """Ticks between evaluations. Each falls on the next log point."""
+        if self.eval_period is None:
+            return -(-self.ticks // 4)
+        return self.ticks_in(self.eval_period) or self.ticks
 
     def ticks_in(self, steps: int) -> int:
         return -(-steps // self.num_envs)
@@ -173,7 +183,7 @@ class Config:
 
     def _check_schedule(self) -> None:
         if self.tau is not None and self.target_period is not None:
-            raise UsageError("tau and target_period exclude each other: give one, for soft or for hard sync")
+            raise UsageError(BOTH_SYNCS)
         if self.hard_period is not None and self.hard_period < self.num_envs:
             raise UsageError(f"target_period {self.hard_period} is shorter than a tick of num_envs {self.num_envs}")
         if self.updates == 0:
@@ -185,7 +195,7 @@ class Config:
             if self.replay and self.replay_capacity < getattr(self, name):
                 raise UsageError(f"replay_capacity {self.replay_capacity} is below {name} {getattr(self, name)}")
         if self.ticks // self.log_ticks > 1_000_000:
-            raise UsageError(f"log_period {self.log_period} gives more than the limit of 1,000,000 log points")
+            raise UsageError("log_period and eval_period give more than the limit of 1,000,000 log points")
 
     def _check_switches(self) -> None:
         if self.double and not self.target_network:
@@ -211,6 +221,17 @@ class Config:
                 raise UsageError(f"{name} applies to {field.metadata['only']} only, and env is {self.env!r}")
         if self.holdout and self.size > MAX_LISTED_SIZE:
             raise UsageError(f"holdout needs size {MAX_LISTED_SIZE} or less, where every board can be listed")
+
+
+def _with_env(values: dict[str, Any], env: str) -> dict[str, Any]:
+    old = values.get("env", "gridworld")
+    if old.endswith("-MinAtar"):
+        env = names.minatar_id(env) or env
+    if names.kind_of(env) != names.kind_of(old):
+        values = {name: value for name, value in values.items() if "only" not in FIELDS[name].metadata}
+        if values.get("network") in ATARI_NETWORKS:
+            del values["network"]
+    return values | {"env": env}
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}

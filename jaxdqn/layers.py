@@ -33,7 +33,7 @@ def _cpu_matmul_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array
     if x.size <= grad.size + weights.size:
         weights_grad = matmul(_transposed_copy(x), grad)
     else:
-        weights_grad = _transposed_copy(matmul(_transposed_copy(grad), x))
+        weights_grad = _transposed_copy(jax.lax.optimization_barrier(matmul(_transposed_copy(grad), x)))
     return matmul(grad, weights.T), weights_grad
 
 

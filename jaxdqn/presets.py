@@ -50,8 +50,12 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
 # fmt: on
 
 
-def preset(name: str, **changes: Any) -> Config:
-    """The named preset, with `changes` to any of its settings."""
+def preset_settings(name: str) -> dict[str, Any]:
     if name not in PRESETS:
         raise unknown("preset", name, PRESETS)
-    return Config(**PRESETS[name][1]).replace(**changes)
+    return PRESETS[name][1]
+
+
+def preset(name: str, **changes: Any) -> Config:
+    """The named preset, with `changes` to any of its settings."""
+    return Config.from_layers(preset_settings(name), changes)

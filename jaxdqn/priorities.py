@@ -31,7 +31,7 @@ def set_priorities(tree: SumTree, index: Array, priority: Array) -> SumTree:
 def draw_by_priority(tree: SumTree, uniforms: Array) -> tuple[Array, Array]:
     """One leaf for each of `uniforms` (n,) in [0, 1), in proportion to priority: its index and its priority."""
     children = jnp.arange(FANOUT)[None]
-    earlier = (children.T < children).astype(jnp.float32)
+    earlier = (children > children.T).astype(jnp.float32)
     mass = uniforms * tree[0].sum()
     index = jnp.zeros(uniforms.shape, jnp.int32)
     for level in tree:

@@ -87,7 +87,7 @@ class ReplayBuffer:
         skip = jnp.zeros(self.num_envs, bool) if step.skip is None else step.skip
         flags = jnp.where(step.terminated, _TERMINATED, jnp.where(step.truncated, _TRUNCATED, 0))
         if tree is not None and replay.max_priority is not None:
-            index = self._index(tick, jnp.arange(self.num_envs))
+            index = self.row(tick, jnp.arange(self.num_envs))
             tree = priorities.set_priorities(tree, index, jnp.where(skip, 0, replay.max_priority))
         return replay._replace(
             ticks=tick + 1,
@@ -123,7 +123,7 @@ class ReplayBuffer:
         """The transitions in rows `index` (batch,). An n-step window stops at an episode's end and at the newest row."""
         tick, env = self._locate(replay, index)
         window = tick[None] + jnp.arange(self.n_step)[:, None]
-        rows = self._index(window, env[None]) if self.n_step > 1 else index[None]
+        rows = self.row(window, env[None]) if self.n_step > 1 else index[None]
         flags = read_rows(replay.flags, rows)
         # A reset step with no ending before it marks a game abandoned when its run was stopped.
         abandoned = jnp.roll(flags, -1, 0) == _SKIP
@@ -133,7 +133,7 @@ class ReplayBuffer:
             last=(flags != 0) | abandoned | (window >= replay.ticks - 1),
             gamma=gamma,
         )
-        last_index = self._index(tick + length - 1, env) if self.n_step > 1 else index
+        last_index = self.row(tick + length - 1, env) if self.n_step > 1 else index
         return Batch(
             obs=self.obs(replay, index),
             action=read_rows(replay.action, index),
@@ -163,7 +163,8 @@ class ReplayBuffer:
             max_priority=jnp.maximum(replay.max_priority, priority.max()),
         )
 
-    def _index(self, tick: Array, env: Array) -> Array:
+    def row(self, tick: Array, env: Array) -> Array:
+        """Where the step of `env` at `tick` is kept."""
         return ring_index(self.rows, self.num_envs, tick, env)
 
     def _locate(self, replay: Replay, index: Array) -> tuple[Array, Array]:

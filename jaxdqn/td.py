@@ -39,7 +39,9 @@ def double_value(q: Array, *, chooser_q: Array, legal: Array | None = None) -> A
     return q_of(q, mask_illegal(chooser_q, legal).argmax(-1))
 
 
-def soft_value(q: Array, temperature: ArrayLike, *, chooser_q: Array | None = None, legal: Array | None = None) -> Array:
+def soft_value(
+    q: Array, temperature: ArrayLike, *, chooser_q: Array | None = None, legal: Array | None = None
+) -> Array:
     """Expected `q` plus `temperature` times the entropy, under the softmax policy of `chooser_q` (default `q`)."""
     log_policy = jax.nn.log_softmax(mask_illegal(q if chooser_q is None else chooser_q, legal) / temperature)
     policy = jnp.exp(log_policy)
@@ -70,7 +72,9 @@ def n_step_return(rewards: Array, *, terminated: Array, last: Array, gamma: Arra
 
     if len(rewards) > 1:
         start = (reward, discount.astype(reward.dtype), length, going)
-        (reward, discount, length, _), _ = jax.lax.scan(extend, start, (rewards[1:], terminated[1:], last[1:]), unroll=8)
+        (reward, discount, length, _), _ = jax.lax.scan(
+            extend, start, (rewards[1:], terminated[1:], last[1:]), unroll=8
+        )
     return reward, discount, length
 
 

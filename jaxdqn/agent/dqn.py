@@ -1,5 +1,6 @@
 """DQN in five steps: initialise; act and store; sample and set targets; fit; sync."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,6 +37,12 @@ class DQN:
         self.target_update = built.make_target_update(config, pieces.get("target_update"))
         capacity = config.replay_capacity if config.replay else config.batch_size
         self.buffer = ReplayBuffer(self.env.store, capacity, config.num_envs, config.n_step, config.prioritized)
+        self.learner = "xla"
+
+    @functools.cached_property
+    def state_shapes(self) -> TrainState:
+        """The shapes and dtypes of a state, found without allocating one."""
+        return jax.eval_shape(lambda: self.init(jax.random.key(0)))
 
     def q_values(self, params: Any, obs: Any) -> Array:
         """Observations (batch, ...) -> float32 (batch, actions)."""

@@ -20,9 +20,9 @@ _BLOCK_TICKS = 128
 
 
 def reset_envs(dqn: "DQN", key: Array) -> tuple[Any, Any]:
-    """The first observations and states, (num_envs, ...). Emulators keep theirs outside JAX."""
+    """The first observations and states, (num_envs, ...). Of emulators, JAX holds only the last actions sent."""
     if dqn.config.kind == "atari":
-        return None, None
+        return None, jnp.zeros(dqn.config.num_envs, jnp.int32)
     started = jax.vmap(dqn.env.reset)(jax.random.split(stream_key(key, Stream.RESET), dqn.config.num_envs))
     # Weakly typed numbers would change type at the first step, and force a second compilation.
     return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype) if jax.typeof(leaf).weak_type else leaf, started)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdqn.agent.state import TrainState
-from jaxdqn.observation_stores import read_rows, ring_index, write_rows
+from jaxdqn.observation_stores import read_rows, write_rows
 from jaxdqn.replay import Batch
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def add_newest(dqn: "DQN", state: TrainState) -> TrainState:
     if state.target_q is None:
         return state
     tick, num_envs = state.tick - 1, dqn.config.num_envs
-    new = _evaluate(dqn, state, ring_index(dqn.buffer.rows, num_envs, tick, jnp.arange(num_envs)))
+    new = _evaluate(dqn, state, dqn.buffer.row(tick, jnp.arange(num_envs)))
     return state._replace(target_q=jax.tree.map(lambda ring, rows: write_rows(ring, tick, rows), state.target_q, new))
 
 

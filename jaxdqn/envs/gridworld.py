@@ -167,4 +167,6 @@ class Gridworld:
         truncated = state.time + 1 >= self.max_moves
         ended = terminated | truncated
         state = State(jnp.where(ended, fresh, board), jnp.where(ended, 0, state.time + 1))
-        return Outcome(self.observe(state.board, noise), state, self.observe(board, noise), reward, terminated, truncated)
+        return Outcome(
+            self.observe(state.board, noise), state, self.observe(board, noise), reward, terminated, truncated
+        )

@@ -24,7 +24,9 @@ class GymnaxEnv:
             raise UsageError(f"env {type(env).__name__} has continuous actions; DQN needs a Discrete action space")
         self.env, self.params, self.num_actions = env, params, int(space.n)
         # gymnax's own `step` deals a new episode at every step. Unless it is overridden, we deal them ahead in bulk.
-        self._resets_ahead = all(getattr(type(env), name, None) is getattr(Environment, name) for name in ("step", "reset"))
+        self._resets_ahead = all(
+            getattr(type(env), name, None) is getattr(Environment, name) for name in ("step", "reset")
+        )
         obs_space = env.observation_space(params) if isinstance(env, Environment) and _has_space(env) else None
         self._categories = int(obs_space.n) if isinstance(obs_space, spaces.Discrete) else None
         self.example = jax.eval_shape(lambda: self.reset(jax.random.key(0))[0])
@@ -100,3 +102,13 @@ def from_piece(piece: Any, max_episode_steps: int | None) -> GymnaxEnv:
 
 def _limited(params: Any, max_episode_steps: int | None) -> Any:
     return params if max_episode_steps is None else params.replace(max_steps_in_episode=max_episode_steps)
+
+
+def discrete_ids() -> list[str]:
+    """The registered environments with discrete actions. MNIST is not made, since that downloads its data."""
+
+    def is_discrete(env_id: str) -> bool:
+        env, params = gymnax.make(env_id)
+        return isinstance(env.action_space(params), spaces.Discrete)
+
+    return [env_id for env_id in gymnax.registered_envs if env_id == "MNISTBandit-bsuite" or is_discrete(env_id)]

@@ -1,0 +1,207 @@
+"""One function for each command. Each takes the arguments that were typed."""
+
+import functools
+import itertools
+import shlex
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import jaxdqn
+from jaxdqn.cli import display
+from jaxdqn.cli.parser import flag
+from jaxdqn.cli.requests import import_pieces, read_request
+from jaxdqn.config import PIECES, Config
+from jaxdqn.envs import atari, gridworld_render, names
+from jaxdqn.errors import Interrupted, UsageError
+from jaxdqn.experiment.result import Result
+from jaxdqn.presets import PRESETS
+from jaxdqn.reports import plots
+from jaxdqn.reports.ablation_report import ablation_table
+from jaxdqn.reports.statistics import rank_settings
+from jaxdqn.reports.tables import Table, results_table
+
+Arguments = dict[str, Any]
+
+
+def _given(arguments: Arguments, *keys: str) -> Arguments:
+    return {key: arguments[key] for key in keys if key in arguments}
+
+
+def _saved_pieces(arguments: Arguments) -> Arguments:
+    return _given(arguments, *PIECES) | import_pieces(arguments)
+
+
+def _state_protocol(config: Config) -> None:
+    if config.kind == "atari":
+        display.note(atari.protocol(config))
+
+
+def _new_folder(name: str) -> Path:
+    """Claims the name at once, so that jobs started in the same second get a folder each."""
+    if jax.process_count() > 1:
+        raise UsageError("training on several hosts needs --out, in a folder that they share")
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for attempt in itertools.count(1):
+        path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            path.mkdir(parents=True)
+            break
+        except FileExistsError:
+            if not path.exists():
+                raise
+    return path
+
+
+def train(arguments: Arguments) -> None:
+    config, runs, file = read_request(arguments)
+    if "resume" in arguments and "out" not in arguments:
+        raise UsageError("--resume needs --out, the folder to start or continue")
+    pieces = import_pieces(arguments)
+    out = Path(arguments["out"]) if "out" in arguments else _new_folder(arguments["preset"] or file.preset or "config")
+    job = functools.partial(jaxdqn.train, config, out=out, resume="resume" in arguments, **runs, **pieces)
+    try:
+        _run_training(arguments, config, out, job)
+    finally:
+        if "out" not in arguments and not any(out.iterdir()):
+            out.rmdir()
+
+
+def resume(arguments: Arguments) -> None:
+    folder = Path(arguments["folder"])
+    job = functools.partial(jaxdqn.resume, folder, steps=arguments.get("steps"), **_saved_pieces(arguments))
+    _run_training(arguments, Result(folder).config, folder, job)
+
+
+def _run_training(arguments: Arguments, config: Config, folder: Path, job: Any) -> None:
+    _state_protocol(config)
+    try:
+        with display.progress_bar() as show:
+            result = job(progress=functools.partial(show, config.env))
+    except Interrupted as stop:
+        if config.checkpoint_seconds is None:
+            raise Interrupted(
+                f"{stop}; the weights are in {folder}, without a checkpoint", stop.signal_number
+            ) from None
+        pieces = [word for name in import_pieces(arguments) for word in (flag(name), arguments[name])]
+        command = shlex.join(["jaxdqn", "resume", str(folder), *pieces])
+        raise Interrupted(f"{stop} and saved; continue with: {command}", stop.signal_number) from None
+    summary = result.summary()
+    _show_runs(arguments, result, summary)
+    if "json" not in arguments:
+        per_sync = f" ({summary['updates_per_sync']:,.1f} updates a sync)" if summary["updates_per_sync"] else ""
+        display.say(
+            f"Each run: {summary['env_steps']:,} steps, {summary['updates']:,} updates, {summary['target_syncs']:,} target syncs{per_sync}"
+        )
+        display.say(display.speed_line(summary))
+        display.say(f"Saved in {folder}")
+
+
+def _show_runs(arguments: Arguments, result: Result, summary: dict[str, Any]) -> None:
+    if "json" in arguments:
+        display.show_json(summary | {"ranking": rank_settings(summary["runs"], result.plan.seeds)})
+    else:
+        display.show_table(results_table(summary["runs"], result.plan.seeds))
+
+
+def evaluate(arguments: Arguments) -> None:
+    result = jaxdqn.load(arguments["folder"], **_saved_pieces(arguments))
+    _state_protocol(result.config)
+    runs = result.evaluate(**_given(arguments, "episodes", "epsilon", "max_steps", "seed"))
+    used = result.config.replace(
+        **{f"eval_{key}": x for key, x in _given(arguments, "episodes", "epsilon", "max_steps").items()}
+    )
+    display.note(
+        f"{used.eval_episodes:,} episodes a run at epsilon {used.eval_epsilon:g}, cut off at {used.eval_max_steps:,} steps"
+    )
+    if not result.manifest.finished:
+        display.note("The experiment is unfinished: these are its last saved weights")
+    _show_runs(arguments, result, result.summary() | {"runs": runs})
+
+
+def plot(arguments: Arguments) -> None:
+    folders = arguments["folders"]
+    out = arguments.get("out", Path(folders[0], "curves.png") if len(folders) == 1 else "comparison.png")
+    display.say(f"Wrote {plots.plot(*folders, out=out, **_given(arguments, 'curves'))}")
+
+
+def watch(arguments: Arguments) -> None:
+    from jaxdqn.reports import films, value_map
+
+    result = jaxdqn.load(arguments["folder"], **_saved_pieces(arguments))
+    options = _given(arguments, "episodes", "seed", "max_frames") | {"run": result.run_number(arguments.get("run", 0))}
+    config = result.agent(options["run"]).config
+    if "terminal" in arguments:
+        if config.kind != "gridworld":
+            raise UsageError(f"--terminal plays Gridworld only, and env is {config.env}")
+        for moment in films.play(result, **options):
+            display.say(f"{films.caption(moment)}\n{gridworld_render.render_text(moment.view, config.size)}\n")
+            time.sleep(0.4 * sys.stdout.isatty())
+        return
+    film = films.watch(result, arguments.get("out", Path(arguments["folder"], "film.gif")), **options)
+    display.say(f"Wrote {film}")
+    if config.kind == "gridworld":
+        board = next(films.play(result, **options)).view
+        display.say(
+            f"Wrote {value_map.plot_values(result, board, film.with_name(f'{film.stem}-values.png'), run=options['run'])}"
+        )
+
+
+def ablate(arguments: Arguments) -> None:
+    envs = arguments.pop("env", [])
+    arguments |= {"env": envs[0]} if envs else {}
+    config, runs, file = read_request(arguments, num_envs=1)
+    if runs.pop("sweep"):
+        raise UsageError("ablate takes no sweep; --learning-rates gives the best of several rates")
+    out = arguments.get("out", Path("runs", f"ablate-{arguments['preset'] or file.preset or 'config'}"))
+    _state_protocol(config)
+    options = runs | _given(arguments, "learning_rates", "cell", "collect") | import_pieces(arguments)
+    with display.progress_bar() as show:
+        report = jaxdqn.ablate(config, out=out, envs=envs, num_envs=config.num_envs, progress=show, **options)
+    if "json" in arguments:
+        display.show_json(report)
+    else:
+        display.show_table(ablation_table(report))
+        display.say(f"Saved in {out}")
+
+
+def bench(arguments: Arguments) -> None:
+    config, runs, _ = read_request(arguments)
+    _state_protocol(config)
+    seconds = arguments.get("seconds", None if "steps" in arguments else 10)
+    report = jaxdqn.bench(config, seconds=seconds, **runs, **import_pieces(arguments))
+    if "json" in arguments:
+        return display.show_json(report)
+    display.say(display.speed_line(report))
+    if "emulator_steps_per_second" in report:
+        parts = {"whole loop": "env", "EnvPool alone": "emulator", "learner alone": "learner"}
+        rows = [[title, f"{report[f'{part}_steps_per_second']:,.0f}"] for title, part in parts.items()]
+        display.show_table(Table(["", "steps/s"], rows, "The slower of the two halves limits the whole loop."))
+
+
+def list_choices(arguments: Arguments) -> None:
+    from jaxdqn.envs.gymnax_envs import discrete_ids
+
+    presets = {name: description for name, (description, _) in PRESETS.items()}
+    envs = {"gridworld": ["gridworld"], "gymnax": discrete_ids(), "atari": list(names.ATARI_GAMES)}
+    if "json" in arguments:
+        return display.show_json({"presets": presets, "envs": envs})
+    display.show_table(Table(["preset", ""], [list(item) for item in presets.items()]))
+    display.say(
+        f"\nFor --env, besides gridworld:\n\ngymnax: {', '.join(envs['gymnax'])}\n\nAtari: {', '.join(envs['atari'])}"
+    )
+
+
+BY_NAME = {
+    "train": train,
+    "resume": resume,
+    "eval": evaluate,
+    "plot": plot,
+    "watch": watch,
+    "ablate": ablate,
+    "bench": bench,
+    "list": list_choices,
+}

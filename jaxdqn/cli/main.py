@@ -1,0 +1,58 @@
+"""The entry point: parse, start JAX, run the command, and turn its outcome into an exit status."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+from jaxdqn.cli.parser import parse
+from jaxdqn.errors import Interrupted, UsageError
+
+_CACHE_BYTES = 2**30
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Returns 0; 2 for the user's mistake; 1 if the system failed, as on a full disk; 128 plus a signal's number."""
+    try:
+        arguments = parse(sys.argv[1:] if argv is None else argv)
+        _start_jax(arguments)
+        from jaxdqn.cli import commands  # Only now, so that --help need not import JAX.
+
+        commands.BY_NAME[arguments["command"]](arguments)
+    except UsageError as error:
+        return _fail(f"error: {error}", 2)
+    except Interrupted as stop:
+        return _fail(str(stop), 128 + stop.signal_number)
+    except KeyboardInterrupt:
+        return _fail("interrupted", 128 + signal.SIGINT)
+    except OSError as error:
+        return _fail(f"error: {error}", 1)
+    return 0
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"jaxdqn: {message}", file=sys.stderr)
+    return status
+
+
+def _start_jax(arguments: dict[str, Any]) -> None:
+    import jax
+
+    from jaxdqn.experiment.devices import use_all_cpus
+
+    use_all_cpus()
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxdqn")
+        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    by_hand = [arguments.get(name) for name in ("coordinator", "processes", "process_id")]
+    if any(value is not None for value in by_hand) and (None in by_hand or not 0 <= by_hand[2] < by_hand[1]):  # type: ignore[operator]
+        raise UsageError("--coordinator, --processes and --process-id go together, with the id from 0 to processes - 1")
+    if "distributed" in arguments or "coordinator" in arguments:
+        try:
+            # Given an address, listen on that one alone, and not on every interface.
+            jax.distributed.initialize(*by_hand, coordinator_bind_address=by_hand[0])
+        except ValueError as error:
+            raise UsageError(f"--distributed found no SLURM or MPI job ({error}); use --coordinator") from None

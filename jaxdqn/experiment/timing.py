@@ -1,0 +1,52 @@
+"""Where an experiment's time goes."""
+
+import collections
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+
+class Stopwatch:
+    """Seconds by activity. Time in a nested activity counts for that one alone."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = collections.defaultdict(float)
+        self._open: list[str] = []
+
+    @contextlib.contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        self._open.append(activity)
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            elapsed = time.perf_counter() - start
+            self.seconds[self._open.pop()] += elapsed
+            if self._open:
+                self.seconds[self._open[-1]] -= elapsed
+
+
+class Program:
+    """A jitted function that compiles at its first call, with that time counted as compiling."""
+
+    def __init__(self, jitted: Any, stopwatch: Stopwatch, *, hot: bool = False) -> None:
+        self._jitted, self._stopwatch, self._hot = jitted, stopwatch, hot
+        self._compiled: Any = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._compiled is None:
+            with self._stopwatch.timing("compile"):
+                self._compiled = self._jitted.lower(*arguments).compile(self._options())
+        return self._compiled(*arguments)
+
+    def _options(self) -> dict[str, Any] | None:
+        return None if self._hot or jax.default_backend() != "cpu" else None
+
+
+def speeds(env_steps: int, updates: int, seconds: float) -> dict[str, float | None]:
+    """The speed fields of a summary, from counts over all runs."""
+    counts = {"env_steps_per_second": env_steps, "updates_per_second": updates}
+    return {name: count / seconds if seconds else None for name, count in counts.items()}

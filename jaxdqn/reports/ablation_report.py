@@ -1,0 +1,110 @@
+"""The table and the plot of an ablation."""
+
+import csv
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxdqn.envs import names
+from jaxdqn.experiment.folder import write_text
+from jaxdqn.experiment.result import Result
+from jaxdqn.reports import plots
+from jaxdqn.reports.statistics import rank_settings
+from jaxdqn.reports.tables import Table, number, with_interval
+
+TITLES = {
+    "full": "replay + target",
+    "replay-only": "replay only",
+    "target-only": "target only",
+    "neither": "neither",
+    "linear": "linear",
+}
+
+# Mnih et al. 2015, Extended Data Tables 3 and 4, in the order of TITLES.
+PUBLISHED = {
+    "Breakout": (316.8, 240.7, 10.2, 3.2, 3.0),
+    "Riverraid": (7446.6, 4102.8, 2867.7, 1453.0, 2346.9),
+    "Seaquest": (2894.4, 822.6, 1003.0, 275.8, 656.9),
+    "SpaceInvaders": (1088.9, 826.3, 373.2, 302.0, 301.3),
+}
+_MEASURES = {"score": "final score", "best_evaluation": "best evaluation", "win_rate": "final win rate"}
+
+
+def summarize_cell(env: str, variant: str, result: Result | None) -> dict[str, Any]:
+    """One cell of the table, each measure at its own best learning rate. `result` is None for an unfinished cell."""
+    published = dict(zip(TITLES, PUBLISHED.get(names.atari_game(env) or "", ()), strict=False)).get(variant)
+    cell: dict[str, Any] = {
+        "env": env,
+        "variant": variant,
+        "finished": result is not None,
+        "score": None,
+        "published": published,
+    }
+    if result is None:
+        return cell
+    scores = np.where(result.curve("diverged")[1] == 1, np.nan, result.curve("score")[1])
+    best = np.nan_to_num(scores, nan=-np.inf).max(-1)
+    runs = [run | {"best_evaluation": value} for run, value in zip(result.runs, best, strict=True)]
+    for measure in filter(runs[0].__contains__, _MEASURES):
+        top = rank_settings(runs, result.plan.seeds, measure)[0]
+        rate = top["settings"].get("learning_rate", result.config.learning_rate)
+        cell |= {measure: top[measure], f"{measure}_low": top["interval"][0], f"{measure}_high": top["interval"][1]}
+        cell[f"{measure}_learning_rate"] = rate
+    return cell | {"diverged": sum(run["diverged"] for run in runs), "runs": len(runs)}
+
+
+def ablation_table(report: Mapping[str, Any]) -> Table:
+    """The table of what `jaxdqn.ablate` returns."""
+    rows = []
+    for env in dict.fromkeys(cell["env"] for cell in report["cells"]):
+        cells = [cell for cell in report["cells"] if cell["env"] == env]
+        for measure, title in _MEASURES.items():
+            if any(measure in cell for cell in cells):
+                rows.append([env, title, *(_entry(cell, measure, len(report["learning_rates"]) > 1) for cell in cells)])
+        rows.append(
+            [env, "diverged", *(f"{cell['diverged']} of {cell['runs']}" if cell["finished"] else "-" for cell in cells)]
+        )
+        if cells[0]["published"] is not None:
+            rows.append([env, "published best, 10M steps", *(number(cell["published"]) for cell in cells)])
+    note = (
+        f"Steps: {report['steps']:,}. Environments per run: {report['num_envs']}. Seeds: {report['seeds']}. "
+        f"Learning rate: {'best of ' * (len(report['learning_rates']) > 1)}{', '.join(f'{rate:g}' for rate in report['learning_rates'])}. "
+        "Interquartile means [95% bootstrap interval]."
+    )
+    if any(cell["published"] is not None for cell in report["cells"]):
+        note += " Published: Mnih et al. 2015."
+    return Table(["env", "measure", *TITLES.values()], rows, note)
+
+
+def _entry(cell: Mapping[str, Any], measure: str, name_rate: bool) -> str:
+    if not cell["finished"]:
+        return "unfinished"
+    text = with_interval(cell[measure], cell[f"{measure}_low"], cell[f"{measure}_high"], measure)
+    return f"{text} at {cell[f'{measure}_learning_rate']:g}" if name_rate and cell[measure] is not None else text
+
+
+def save_ablation(folder: Path, report: Mapping[str, Any], results: Sequence[Result | None]) -> None:
+    """Writes ablation.md, ablation.csv and ablation.png. `results` are in the order of the report's cells."""
+    cells, text = report["cells"], io.StringIO()
+    write_text(folder / "ablation.md", ablation_table(report).markdown())
+    writer = csv.DictWriter(text, list(dict.fromkeys(name for cell in cells for name in cell)), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(cells)
+    write_text(folder / "ablation.csv", text.getvalue())
+    lines: dict[str, list[plots.Line]] = {}
+    for cell, result in zip(cells, results, strict=True):
+        if result is not None:
+            best = plots.lines_of(result)[report["learning_rates"].index(cell["score_learning_rate"])]
+            lines.setdefault(cell["env"], []).append(best._replace(name=TITLES[cell["variant"]]))
+    if not lines:
+        return
+    with plots.figure_file(folder / "ablation.png", 10.2, 3.2 * len(lines)) as figure:
+        for part, env in zip(figure.subfigures(len(lines), squeeze=False)[:, 0], lines, strict=True):
+            panels = part.subplots(1, 3)
+            for axes, curve in zip(panels, ("score", "loss", "q"), strict=True):
+                plots.draw_curve(axes, lines[env], curve)
+            part.suptitle(f"{env}: interquartile mean of {report['seeds']} seeds, with 95% intervals", fontsize=9)
+            plots.add_legend(part, panels[0], [line.name for line in lines[env]], len(TITLES))

@@ -1,0 +1,123 @@
+"""DQN with and without replay and the target network, and with a linear network: one experiment for each cell."""
+
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxdqn.agent.pieces import name_pieces
+from jaxdqn.config import Config
+from jaxdqn.errors import UsageError
+from jaxdqn.experiment import devices, setup
+from jaxdqn.experiment.folder import Folder
+from jaxdqn.experiment.plan import Plan
+from jaxdqn.experiment.result import Result
+from jaxdqn.experiment.session import Progress
+from jaxdqn.reports.ablation_report import save_ablation, summarize_cell
+from jaxdqn.values import read_count
+from jaxdqn.workflows.training import require_same_plan, train
+
+EVALUATIONS = 20  # Unless eval_period is given; the best evaluation means little over only a few.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "full": {},
+    "replay-only": {"target_network": False},
+    "target-only": {"replay": False},
+    "neither": {"replay": False, "target_network": False},
+    "linear": {"network": "linear", "layer_norm": False},
+}
+
+
+def ablate(
+    config: Config,
+    *,
+    out: str | Path,
+    envs: Sequence[str] = (),
+    seeds: int = 1,
+    seed: int = 0,
+    learning_rates: Sequence[float] = (),
+    num_envs: int = 1,
+    cell: int | None = None,
+    collect: bool = False,
+    progress: Callable[[str, Progress], None] | None = None,
+    **pieces: Any,
+) -> dict[str, Any]:
+    """Trains the five variants on each of `envs`, going on from whatever `out` holds, and saves the table there.
+
+    Args:
+        learning_rates: Each cell reports the best of these.
+        num_envs: Replaces the config's, because parallel environments decorrelate data much as replay does.
+        cell: Train only this cell, counted from 0 by environment and then by variant, and save no table.
+        collect: Train nothing, and tabulate the cells that have finished.
+
+    Returns what `--json` prints; its `cells` have `env`, `variant`, `score` and `best_evaluation`.
+    """
+    devices.use_all_cpus()
+    config, pieces = name_pieces(config.replace(num_envs=num_envs), pieces)
+    if config.eval_period is None:
+        config = config.replace(eval_period=-(-config.steps // EVALUATIONS))
+    cells = _plan_cells(config, Path(out), envs, seeds, seed, learning_rates, pieces)
+    chosen = [] if collect else cells if cell is None else [cells[read_count("cell", cell, low=0, high=len(cells) - 1)]]
+    if collect and not any(folder.has_experiment for _, folder, _ in cells):
+        raise UsageError(f"out {out} holds no cell of this ablation to collect")
+    for variant, folder, plan in chosen:
+        name = f"{plan.config.env} {variant}"
+        show = None if progress is None else lambda point, name=name: progress(name, point)
+        arguments: dict[str, Any] = {"seeds": seeds, "seed": seed, "sweep": plan.sweep, **_used(pieces, variant)}
+        train(plan.config, out=folder.path, resume=True, progress=show, **arguments)
+        if devices.is_leader():
+            shutil.rmtree(folder.path / "checkpoints", ignore_errors=True)
+    results = [
+        Result(folder.path) if folder.has_experiment and folder.read_manifest().finished else None
+        for _, folder, _ in cells
+    ]
+    first = cells[0][2]
+    report = {
+        "path": str(out),
+        "steps": config.steps,
+        "num_envs": config.num_envs,
+        "seeds": first.seeds,
+        "learning_rates": list(first.sweep.get("learning_rate", [config.learning_rate])),
+        "cells": [
+            summarize_cell(plan.config.env, variant, result)
+            for (variant, _, plan), result in zip(cells, results, strict=True)
+        ],
+    }
+    if (cell is None or collect) and devices.is_leader():
+        save_ablation(Path(out), report, results)
+    return report
+
+
+def _used(pieces: dict[str, Any], variant: str) -> dict[str, Any]:
+    return {name: piece for name, piece in pieces.items() if name not in VARIANTS[variant]}
+
+
+def _plan_cells(
+    config: Config,
+    out: Path,
+    envs: Sequence[str],
+    seeds: int,
+    seed: int,
+    rates: Sequence[float],
+    pieces: dict[str, Any],
+) -> list[tuple[str, Folder, Plan]]:
+    """Every cell's variant, folder and plan, all checked before the first one trains."""
+    if not (config.replay and config.target_network):
+        raise UsageError("ablate switches replay and target_network itself; leave them on")
+    cells = []
+    for env in [envs] if isinstance(envs, str) else envs or [config.env]:
+        for variant, changes in VARIANTS.items():
+            try:
+                plan = Plan(
+                    config.replace(env=env, **changes), seeds, seed, {"learning_rate": rates} if len(rates) else {}
+                )
+                setup.make_agents(plan, _used(pieces, variant))
+            except UsageError as error:
+                raise UsageError(f"the {variant} cell: {error}") from None
+            folder = Folder(out / re.sub(r"[^\w-]+", "-", plan.config.env) / variant)
+            if folder.has_experiment:
+                require_same_plan(folder, folder.read_manifest().plan, plan)
+            cells.append((variant, folder, plan))
+    if len({folder.path for _, folder, _ in cells}) < len(cells):
+        raise UsageError("env names one environment twice")
+    return cells
