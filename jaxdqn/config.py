@@ -60,6 +60,7 @@ class Config:
                            choices=("mlp", "linear", "conv", *ATARI_NETWORKS))
     hidden: tuple[int, ...] = setting((64, 64), "widths of the dense layers of mlp and conv", low=1, high=65_536)
     layer_norm: bool = setting(False, "layer normalisation before each ReLU")
+    scale_observations: bool = setting(False, "map observations from the bounds of their gymnax space to [-1, 1]")
     precision: Literal["float32", "bfloat16", "auto"] = setting(
         "float32", "operands of matrix products; auto is bfloat16 on accelerators and float32 on CPUs")
     learner: Literal["auto", "xla", "fused"] = setting("auto", "code that fits the network; fused is a GPU kernel")
@@ -206,7 +207,7 @@ class Config:
             raise UsageError("prioritized needs replay: without a buffer there is nothing to choose from")
         if self.layer_norm and self.network == "linear":
             raise UsageError("layer_norm needs hidden layers, and network is linear")
-        for name in ("dueling", "layer_norm"):
+        for name in ("dueling", "layer_norm", "scale_observations"):
             if getattr(self, name) and names.is_piece(self.network):
                 raise UsageError(f"{name} changes the built-in networks only; build it into your own network")
         if len(self.hidden) > 64:

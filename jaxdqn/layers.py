@@ -7,6 +7,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 Matmul = Callable[[Array, Array], Array]
@@ -68,8 +69,25 @@ def patches(images: Array, kernel: int, stride: int) -> Array:
     first move into the channels, so that few, wide slices remain.
     """
     batch, height, width, channels = images.shape
+    if stride == 1 and channels < 16:
+        return _narrow_patches(images, kernel)
     height, width, span = height // stride, width // stride, kernel // stride
     blocks = images[:, : height * stride, : width * stride].reshape(batch, height, stride, width, stride, channels)
     blocks = blocks.transpose(0, 1, 3, 2, 4, 5).reshape(batch, height, width, -1)
     rows, columns = height - span + 1, width - span + 1
     return jnp.concatenate([blocks[:, i : i + rows, j : j + columns] for i in range(span) for j in range(span)], -1)
+
+
+def _narrow_patches(images: Array, kernel: int) -> Array:
+    """With few channels, slices would copy a few numbers at a time. This gathers each row of a window whole."""
+    batch, height, width, channels = images.shape
+    row, column, within = np.ogrid[: height - kernel + 1, : width - kernel + 1, :kernel]
+    starts = ((row + within) * width + column) * channels
+    rows = jax.lax.gather(
+        jax.lax.optimization_barrier(images).reshape(-1),
+        (jnp.arange(batch)[:, None] * images[0].size + starts.reshape(1, -1)).reshape(-1, 1),
+        jax.lax.GatherDimensionNumbers(offset_dims=(1,), collapsed_slice_dims=(), start_index_map=(0,)),
+        slice_sizes=(kernel * channels,),
+        mode="promise_in_bounds",
+    )
+    return jax.lax.optimization_barrier(rows).reshape(batch, *starts.shape[:2], -1)

@@ -30,7 +30,8 @@ class QNetwork(nn.Module):
 
     Attributes:
         frames: Observations are stacks of frames, (batch, stack, height, width) from 0 to 255. Otherwise an image is
-            (batch, height, width, channels) and nothing is rescaled.
+            (batch, height, width, channels).
+        bounds: The lowest and the highest value of each number in an observation, which are mapped to -1 and 1.
         dtype: Of the operands of matrix products. Weights and sums stay float32.
     """
 
@@ -38,6 +39,7 @@ class QNetwork(nn.Module):
     hidden: tuple[int, ...] = ()
     convolutions: tuple[tuple[int, int, int], ...] = ()
     frames: bool = False
+    bounds: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     dueling: bool = False
     layer_norm: bool = False
     dtype: Any = jnp.float32
@@ -54,6 +56,9 @@ class QNetwork(nn.Module):
         def rescale(x: Array) -> Array:
             return x.astype(self.dtype) * (1 / 255) if self.frames else x.astype(self.dtype)
 
+        if self.bounds is not None:
+            low, high = (jnp.array(end, jnp.float32).reshape(1, *obs.shape[1:]) for end in self.bounds)
+            obs = (obs - low) * (2 / (high - low)) - 1
         if self.convolutions:
             x = obs.transpose(0, 2, 3, 1) if self.frames else obs
             for number, (filters, kernel, stride) in enumerate(self.convolutions):

@@ -46,3 +46,17 @@ def when(due: Array, change: Callable[[TrainState], TrainState], state: TrainSta
         return jax.tree.map(select, change(state), state)
 
     return jax.lax.cond(most(due), changed, lambda state: state, state)
+
+
+def vary_together(state: TrainState) -> TrainState:
+    """Tells shard_map that all but the clock will come to differ between devices, since a loop's types are fixed."""
+
+    def axes_of(leaf: Array) -> frozenset[str]:
+        return jax.typeof(leaf).manual_axis_type.varying
+
+    axes = frozenset().union(*map(axes_of, jax.tree.leaves(state)))
+    if not axes:
+        return state
+    return jax.tree.map(lambda leaf: jax.lax.pcast(leaf, tuple(axes - axes_of(leaf)), to="varying"), state).at_tick(
+        state.tick
+    )

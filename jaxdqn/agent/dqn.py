@@ -10,7 +10,7 @@ import optax
 from jax import Array
 
 from jaxdqn import exploration, td
-from jaxdqn.agent import loop, metrics, target_cache
+from jaxdqn.agent import control, loop, metrics, target_cache
 from jaxdqn.agent import pieces as built
 from jaxdqn.agent.state import Episodes, Fitted, Stream, TrainState, mean_of_trained, stream_key
 from jaxdqn.config import Config
@@ -37,7 +37,8 @@ class DQN:
         self.target_update = built.make_target_update(config, pieces.get("target_update"))
         capacity = config.replay_capacity if config.replay else config.batch_size
         self.buffer = ReplayBuffer(self.env.store, capacity, config.num_envs, config.n_step, config.prioritized)
-        self.learner = "xla"
+        self._fused_step = built.fused_step(config, self.env)
+        self.learner = "xla" if self._fused_step is None else "fused"
 
     @functools.cached_property
     def state_shapes(self) -> TrainState:
@@ -61,7 +62,7 @@ class DQN:
         }
         params = self.network.init(stream_key(key, Stream.NETWORK), built.example_batch(self.env))["params"]
         obs, env_state = loop.reset_envs(self, key)
-        return TrainState(
+        state = TrainState(
             params=params,
             target_params=jax.tree.map(jnp.copy, params) if self.target_update else None,
             opt_state=self.optimizer(numbers).init(params),
@@ -76,6 +77,7 @@ class DQN:
             episodes=Episodes(*(jnp.zeros((rows, self.config.num_envs), jnp.float32) for rows in (2, 3))),
             updates=metrics.no_updates(self, numbers),
         )
+        return control.vary_together(state)
 
     # 2. Act epsilon-greedily on the online network, and store the transition.
 
@@ -125,15 +127,20 @@ class DQN:
 
     def fit(self, params: Any, opt_state: Any, batch: Batch, targets: Array, hyper: Hyper) -> tuple[Any, Any, Fitted]:
         """The new parameters and optimiser state, with the loss and the TD errors before the step."""
-        network = built.for_training(self.network)
 
-        def mean_loss(params: Any) -> tuple[Array, Fitted]:
-            q = td.q_of(jnp.asarray(network.apply({"params": params}, batch.obs), jnp.float32), batch.action)
+        def loss_of(q: Array) -> tuple[Array, Fitted]:
             losses, logged = metrics.split_loss(self.loss(q, targets, hyper), q)
             loss = mean_of_trained(batch.weight * losses, batch.weight)
             return loss, Fitted(loss, q, targets - q, logged)
 
-        gradients, fitted = jax.grad(mean_loss, has_aux=True)(params)
+        def q_taken(params: Any) -> Array:
+            q = built.for_training(self.network).apply({"params": params}, batch.obs)
+            return td.q_of(jnp.asarray(q, jnp.float32), batch.action)
+
+        if self._fused_step is not None:
+            params, opt_state, q = self._fused_step(params, opt_state, batch, targets, hyper)
+            return params, opt_state, loss_of(q)[1]
+        gradients, fitted = jax.grad(lambda params: loss_of(q_taken(params)), has_aux=True)(params)
         changes, opt_state = self.optimizer(hyper).update(gradients, opt_state, params)
         return optax.apply_updates(params, changes), opt_state, fitted
 

@@ -15,7 +15,7 @@ from jaxdqn.replay import Batch
 if TYPE_CHECKING:
     from jaxdqn.agent.dqn import DQN
 
-_BURST_ROWS = {"cpu": 256}  # Elsewhere, larger batches keep paying.
+_BURST_ROWS = {"cpu": 32}  # More would fall out of a CPU's cache; on accelerators they keep paying.
 
 
 def most_updates(config: Config, ticks: int = 1) -> int:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _BLOCK_NUMBERS = 2**16  # About this many numbers are drawn at once for one run.
 _BLOCK_TICKS = 128
+_STEADY_BLOCK_TICKS = 50
 
 
 def reset_envs(dqn: "DQN", key: Array) -> tuple[Any, Any]:
@@ -55,7 +56,20 @@ def block_ticks(dqn: "DQN") -> int:
     config = dqn.config
     observation = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(dqn.env.example))
     per_tick = config.num_envs * (observation + 2) + learning.most_updates(config) * config.batch_size
-    return max(1, min(_BLOCK_TICKS, _BLOCK_NUMBERS // per_tick))
+    most_ticks = max(1, min(_BLOCK_TICKS, _BLOCK_NUMBERS // per_tick))
+    if not wants_steady_blocks(dqn):
+        return most_ticks
+    # A steady block may sync only at its end, so prefer a length that divides the period.
+    most_ticks, period = min(most_ticks, _STEADY_BLOCK_TICKS), (config.hard_period or 0) // config.num_envs
+    return max((size for size in range(4, most_ticks + 1) if period % size == 0), default=most_ticks)
+
+
+def wants_steady_blocks(dqn: "DQN") -> bool:
+    """Whether to compile a second form of block, with loops of constant length.
+
+    A GPU waits for the host at every test of a loop whose length it does not know. On a CPU the tests are free.
+    """
+    return jax.default_backend() != "cpu" and dqn.config.num_envs % dqn.config.steps_per_update == 0
 
 
 def advance(dqn: "DQN", state: TrainState, ticks: Array | int) -> TrainState:
@@ -70,15 +84,24 @@ def advance(dqn: "DQN", state: TrainState, ticks: Array | int) -> TrainState:
         bits = learning.draw_replay_bits(config, state.key, first, size + 1)
         ends_in_sync = jax.vmap(lambda tick: learning.sync_due(dqn, state, tick + 1))(numbers)
 
-        def tick(now: Array, state: TrainState) -> TrainState:
+        def tick(now: Array, state: TrainState, steady: bool = False) -> TrainState:
             state = _collect(dqn, state, jax.tree.map(lambda rows: _row(rows, now - first), drawn))
-            return learning.learn(dqn, state, bits, first)
+            return learning.learn(dqn, state, bits, first, steady=steady)
 
         def up_to_sync(state: TrainState) -> TrainState:
             """Keeps the test for a sync out of the innermost loop."""
             sync = jnp.where(most(ends_in_sync) & (numbers >= state.tick), numbers + 1, block_stop).min()
             return learning.sync_if_due(dqn, repeat(state.tick, jnp.minimum(sync, block_stop), tick, state))
 
+        def steady_block(_: Array, state: TrainState) -> TrainState:
+            return learning.sync_if_due(dqn, repeat(0, size, lambda i, state: tick(first + i, state, True), state))
+
+        if wants_steady_blocks(dqn):
+            steady = (
+                (state.tick == first) & (first + size <= stop) & (first * config.num_envs >= config.learning_starts)
+            )
+            steady &= True if ends_in_sync is None else ~ends_in_sync[:-1].any()
+            state = repeat(0, 1 - most(1 - steady.astype(jnp.int32)), steady_block, state)
         if ends_in_sync is None:
             return repeat(state.tick, block_stop, tick, state)
         return jax.lax.while_loop(lambda state: state.tick < block_stop, up_to_sync, state)

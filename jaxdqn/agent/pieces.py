@@ -15,6 +15,7 @@ from jaxdqn.config import ATARI_NETWORKS, PIECES, Config
 from jaxdqn.envs import gridworld, names
 from jaxdqn.envs.base import EnvSpec
 from jaxdqn.errors import UsageError, unknown
+from jaxdqn.kernels import fused_fit
 
 
 def name_pieces(config: Config, pieces: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
@@ -93,7 +94,9 @@ def _built_in_network(config: Config, env: EnvSpec) -> networks.QNetwork:
     shape = getattr(env.example, "shape", ())
     if config.network == "conv" and (len(shape) != 3 or min(shape[:2]) < 3):
         raise UsageError(f"network conv needs images (height, width, channels), which {config.env} lacks; use mlp")
-    dtype = operand_dtype(config)
+    bounds = env.bounds() if config.scale_observations and hasattr(env, "bounds") else None
+    if config.scale_observations and bounds is None:
+        raise UsageError(f"scale_observations needs a gymnax Box space with finite bounds, which {config.env} lacks")
     return networks.make_network(
         config.network,
         env.num_actions,
@@ -101,7 +104,8 @@ def _built_in_network(config: Config, env: EnvSpec) -> networks.QNetwork:
         frames=config.kind == "atari",
         dueling=config.dueling,
         layer_norm=config.layer_norm,
-        dtype=jnp.dtype(dtype),
+        bounds=bounds,
+        dtype=jnp.dtype(operand_dtype(config)),
     )
 
 
@@ -110,6 +114,23 @@ def for_training(network: nn.Module) -> nn.Module:
     if isinstance(network, networks.QNetwork) and jax.default_backend() == "cpu" and network.dtype == jnp.float32:
         return dataclasses.replace(network, matmul=layers.cpu_matmul)
     return network
+
+
+def fused_step(config: Config, env: EnvSpec) -> Callable[..., Any] | None:
+    """The kernel that takes the place of XLA's gradient step, or None.
+
+    `learner="auto"` never picks it, because it has yet to pass its tests on a real GPU.
+    """
+    if config.learner != "fused":
+        return None
+    step = fused_fit.make_fit(config, env.example, env.num_actions)
+    if not has_hopper_gpu():
+        raise UsageError(f"learner fused needs a Hopper GPU (H100 or H200), not {jax.devices()[0].device_kind}")
+    return step
+
+
+def has_hopper_gpu() -> bool:
+    return getattr(jax.devices()[0], "compute_capability", None) == "9.0"
 
 
 def example_batch(env: EnvSpec, size: int = 1) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 import gymnax
 import jax
 import jax.numpy as jnp
+import numpy as np
 from gymnax.environments import spaces
 from gymnax.environments.environment import Environment
 from jax import Array
@@ -27,8 +28,9 @@ class GymnaxEnv:
         self._resets_ahead = all(
             getattr(type(env), name, None) is getattr(Environment, name) for name in ("step", "reset")
         )
-        obs_space = env.observation_space(params) if isinstance(env, Environment) and _has_space(env) else None
-        self._categories = int(obs_space.n) if isinstance(obs_space, spaces.Discrete) else None
+        raw = jax.eval_shape(lambda: env.reset(jax.random.key(0), params)[0])
+        is_index = getattr(raw, "shape", None) == () and jnp.issubdtype(raw.dtype, jnp.integer)
+        self._categories = getattr(env.observation_space(params), "n", None) if is_index else None
         self.example = jax.eval_shape(lambda: self.reset(jax.random.key(0))[0])
         self.store = PairStore(self.example, binary)
         mask = jax.eval_shape(legal_actions, self.example)
@@ -61,13 +63,17 @@ class GymnaxEnv:
         terminated, truncated = (jnp.asarray(flag, bool).reshape(()) for flag in (terminated, truncated))
         return Outcome(obs, jax.tree.map(_like, after, state), next_obs, reward, terminated, truncated)
 
+    def bounds(self) -> tuple[tuple[float, ...], tuple[float, ...]] | None:
+        """The lowest and highest value of each number in an observation; None unless its space gives finite ones."""
+        space = self.env.observation_space(self.params)
+        if not isinstance(space, spaces.Box):
+            return None
+        low, high = (np.broadcast_to(end, self.example.shape).astype(float).ravel() for end in (space.low, space.high))
+        return (tuple(low), tuple(high)) if ((low < high) & (high - low < 1e30)).all() else None
+
     def _encode(self, obs: Any) -> Any:
         """A Discrete observation is a category, which a network needs one-hot."""
         return obs if self._categories is None else jax.nn.one_hot(obs, self._categories)
-
-
-def _has_space(env: Environment) -> bool:
-    return type(env).observation_space is not Environment.observation_space
 
 
 def _like(value: Any, example: Array) -> Array:

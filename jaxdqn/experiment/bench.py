@@ -38,7 +38,7 @@ def bench(
     manifest, report = setup.make_manifest(plan, agents), {}
     work = []
     for wave in manifest.waves:
-        runner = make_runner(agents[wave.runs[0]], len(wave.runs), stopwatch)
+        runner = make_runner(agents[wave.runs[0]], len(wave.runs), stopwatch, only_run=len(plan.runs) == 1)
         try:
             runner.start([plan.runs[run] for run in wave.runs])
             work.append((len(wave.runs), *_time_wave(runner, limit, stopwatch)))

@@ -49,14 +49,15 @@ def device_count(runs: int, *, emulated: bool) -> int:
 class Spread:
     """A layout of `runs` runs along the first axis of arrays, padded to fill its devices evenly."""
 
-    def __init__(self, runs: int, *, emulated: bool = False) -> None:
+    def __init__(self, runs: int, *, emulated: bool = False, large: bool = False) -> None:
         devices = jax.devices()[: device_count(runs, emulated=emulated)]
         self.runs, self.per_device = runs, -(-runs // len(devices))
         self.padded = self.per_device * len(devices)
         self.sharding = NamedSharding(Mesh(np.array(devices), ("runs",)), PartitionSpec("runs"))
         # With a CPU device for each core, runs take turns: each stays in cache, and rounds as it would alone.
+        # A turn copies its state in and out, which `large` states and an emulator's short ticks cannot afford.
         own_cores = jax.default_backend() == "cpu" and jax.local_device_count() >= machine.usable_cpus()
-        self.in_turn = own_cores and not emulated
+        self.in_turn = own_cores and not emulated and not large
         slices = sorted(self.sharding.addressable_devices_indices_map((self.padded,)).values(), key=_start)
         self._local_rows = [row for (rows,) in slices for row in range(self.padded)[rows]]
 

@@ -6,28 +6,33 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxdqn import machine
 from jaxdqn.agent import emulator_loop, learning, metrics
 from jaxdqn.agent.dqn import DQN
 from jaxdqn.agent.state import TrainState
 from jaxdqn.envs import atari
 from jaxdqn.experiment.devices import RunFunction, Spread
+from jaxdqn.experiment.memory import size_of
 from jaxdqn.experiment.plan import Run
 from jaxdqn.experiment.timing import Program, Stopwatch
+
+_LARGE_REPLAY_BYTES = 2**25
+_THREADED_PRODUCT = 2_000_000  # Multiplications in the largest matrix product.
 
 
 class Runner:
     """Runs in an environment written in JAX. Waves of one size can use one runner, and its compilations, in turn."""
 
-    def __init__(self, dqn: DQN, spread: Spread, stopwatch: Stopwatch) -> None:
-        self.dqn, self.spread, self._stopwatch = dqn, spread, stopwatch
+    def __init__(self, dqn: DQN, spread: Spread, stopwatch: Stopwatch, compiler_options: dict[str, Any]) -> None:
+        self.dqn, self.spread, self._stopwatch, self._options = dqn, spread, stopwatch, compiler_options
         self.states: Any = None
         self.tick = 0
         self._init = self._program(lambda _, run, __: (None, dqn.init(jax.random.key(run[0]), run[1])))
-        self._advance = self._program(lambda state, _, ticks: (dqn.advance(state, ticks), None), hot=True)
+        self._advance = self._program(lambda state, _, ticks: (dqn.advance(state, ticks), None))
         self._log_point = self._program(lambda state, *_: metrics.log_point(dqn, state))
 
-    def _program(self, function: RunFunction, *, hot: bool = False) -> Program:
-        return Program(self.spread.over_runs(function), self._stopwatch, hot=hot)
+    def _program(self, function: RunFunction) -> Program:
+        return Program(self.spread.over_runs(function), self._stopwatch, self._options)
 
     def start(self, runs: Sequence[Run], states: TrainState | None = None, tick: int = 0) -> None:
         """Starts `runs` afresh, or from their saved `states` at `tick`."""
@@ -61,11 +66,11 @@ def _inputs(run: Run) -> tuple[np.uint32, dict[str, Any]]:
 class EmulatorRunner(Runner):
     """Runs on Atari. The emulators take their next step while the device learns from the last."""
 
-    def __init__(self, dqn: DQN, spread: Spread, stopwatch: Stopwatch) -> None:
-        super().__init__(dqn, spread, stopwatch)
+    def __init__(self, dqn: DQN, spread: Spread, stopwatch: Stopwatch, compiler_options: dict[str, Any]) -> None:
+        super().__init__(dqn, spread, stopwatch, compiler_options)
         self.emulators: Any = None
-        self._observe = self._program(lambda state, step, _: emulator_loop.observe(dqn, state, step), hot=True)
-        self._learn = self._program(lambda state, *_: (learning.finish_tick(dqn, state), None), hot=True)
+        self._observe = self._program(lambda state, step, _: emulator_loop.observe(dqn, state, step))
+        self._learn = self._program(lambda state, *_: (learning.finish_tick(dqn, state), None))
 
     def start(self, runs: Sequence[Run], states: TrainState | None = None, tick: int = 0) -> None:
         super().start(runs, states, tick)
@@ -101,6 +106,15 @@ class EmulatorRunner(Runner):
             self.emulators = None
 
 
-def make_runner(dqn: DQN, runs: int, stopwatch: Stopwatch) -> Runner:
-    emulated = dqn.config.kind == "atari"
-    return (EmulatorRunner if emulated else Runner)(dqn, Spread(runs, emulated=emulated), stopwatch)
+def make_runner(dqn: DQN, runs: int, stopwatch: Stopwatch, *, only_run: bool) -> Runner:
+    """A runner for waves of `runs` runs. `only_run` says that the whole experiment is a single run."""
+    emulated, shapes = dqn.config.kind == "atari", dqn.state_shapes
+    spread = Spread(runs, emulated=emulated, large=size_of(shapes.replay) > _LARGE_REPLAY_BYTES)
+    options: dict[str, Any] = {}
+    if jax.default_backend() == "cpu":
+        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"  # Keeps more of the work in cache.
+        product = dqn.config.batch_size * max(leaf.size for leaf in jax.tree.leaves(shapes.params))
+        if only_run and machine.usable_cpus() > 1 and dqn.config.network == "mlp" and product > _THREADED_PRODUCT:
+            # Eigen's products are slower on one core than YNNPACK's, but at these sizes only they use a second.
+            options["xla_cpu_experimental_ynn_fusion_type"] = ""
+    return (EmulatorRunner if emulated else Runner)(dqn, spread, stopwatch, options)

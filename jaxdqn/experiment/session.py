@@ -57,7 +57,9 @@ class Session:
                 if self._manifest.is_finished(wave):
                     continue
                 if runner is None or runner.dqn is not dqn or runner.spread.runs != len(wave.runs):
-                    runner = make_runner(dqn, len(wave.runs), self._stopwatch)
+                    runner = make_runner(
+                        dqn, len(wave.runs), self._stopwatch, only_run=len(self._manifest.plan.runs) == 1
+                    )
                     evaluator = Evaluator(dqn, runner.spread, self._stopwatch)
                 with contextlib.ExitStack() as cleanup:
                     cleanup.callback(runner.close)

@@ -6,8 +6,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-import jax
-
 
 class Stopwatch:
     """Seconds by activity. Time in a nested activity counts for that one alone."""
@@ -32,18 +30,15 @@ class Stopwatch:
 class Program:
     """A jitted function that compiles at its first call, with that time counted as compiling."""
 
-    def __init__(self, jitted: Any, stopwatch: Stopwatch, *, hot: bool = False) -> None:
-        self._jitted, self._stopwatch, self._hot = jitted, stopwatch, hot
+    def __init__(self, jitted: Any, stopwatch: Stopwatch, compiler_options: dict[str, Any] | None = None) -> None:
+        self._jitted, self._stopwatch, self._options = jitted, stopwatch, compiler_options
         self._compiled: Any = None
 
     def __call__(self, *arguments: Any) -> Any:
         if self._compiled is None:
             with self._stopwatch.timing("compile"):
-                self._compiled = self._jitted.lower(*arguments).compile(self._options())
+                self._compiled = self._jitted.lower(*arguments).compile(self._options)
         return self._compiled(*arguments)
-
-    def _options(self) -> dict[str, Any] | None:
-        return None if self._hot or jax.default_backend() != "cpu" else None
 
 
 def speeds(env_steps: int, updates: int, seconds: float) -> dict[str, float | None]:

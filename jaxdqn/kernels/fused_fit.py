@@ -30,6 +30,7 @@ def unsupported(config: Config, obs_example: Any, num_actions: int) -> str | Non
         ("hidden", len(config.hidden) == 2, "exactly two layers"),
         ("dueling", not config.dueling, "it off"),
         ("layer_norm", not config.layer_norm, "it off"),
+        ("scale_observations", not config.scale_observations, "it off"),
         ("optimizer", config.optimizer == "adam", "adam"),
         ("max_grad_norm", config.max_grad_norm is None, "none"),
         ("loss", config.loss in ("squared", "huber"), "squared or huber"),

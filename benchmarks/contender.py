@@ -1,0 +1,68 @@
+"""One contender in a process of its own, which `compare.py` starts and tells when to run."""
+
+import json
+import resource
+import sys
+import time
+from collections.abc import Callable
+
+import jax
+import psutil
+
+import jaxdqn
+
+
+def start_jaxdqn(config: jaxdqn.Config, seeds: int) -> Callable[[int], None]:
+    """The same runner as `jaxdqn.train`'s, with all seeds in one wave."""
+    from jaxdqn.experiment import devices, plan, runners, timing
+
+    devices.use_all_cpus()
+    runner = runners.make_runner(jaxdqn.DQN(config), seeds, timing.Stopwatch(), only_run=seeds == 1)
+    runner.start(plan.Plan(config, seeds).runs)
+    return runner.advance
+
+
+def start_peer(name: str, config: jaxdqn.Config, seeds: int) -> Callable[[int], None]:
+    import peers
+    import usual_atari_loop
+
+    state, advance = {"plain": peers.plain, "rejax": peers.rejax, "usual": usual_atari_loop.usual}[name](config, seeds)
+
+    def run(ticks: int) -> None:
+        nonlocal state
+        state = jax.block_until_ready(advance(state, ticks))
+
+    return run
+
+
+def peak_bytes() -> int:
+    on_device = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+    return on_device or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def main() -> None:
+    name, preset, settings, seeds, ticks = json.loads(sys.argv[1])
+    config, compiling = jaxdqn.preset(preset, **settings), []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, seconds, **_: compiling.append(seconds) if event.endswith("backend_compile_duration") else None
+    )
+    advance = start_jaxdqn(config, seeds) if name == "jaxdqn" else start_peer(name, config, seeds)
+    advance(ticks)
+    first_chunk = time.time() - psutil.Process().create_time()
+    for _ in range(config.learning_starts // (ticks * config.num_envs) + 1):
+        advance(ticks)
+    print(
+        json.dumps({"compile": sum(compiling), "start": first_chunk, "device": jax.devices()[0].device_kind}),
+        flush=True,
+    )
+    for line in sys.stdin:
+        start, chunks = time.perf_counter(), 0
+        while time.perf_counter() - start < float(line):
+            advance(ticks)
+            chunks += 1
+        speed = chunks * ticks * config.num_envs * seeds / (time.perf_counter() - start)
+        print(json.dumps({"steps_per_second": speed, "peak": peak_bytes()}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

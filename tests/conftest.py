@@ -1,0 +1,24 @@
+import os
+import tempfile
+
+# Set before JAX starts. Subprocesses inherit them, and the cache spares repeated compilations.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1 --xla_cpu_parallel_codegen_split_count=1")
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="jaxdqn-tests-")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
+
+import hypothesis
+import jax
+import pytest
+
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture
+def strict():
+    """No silent broadcasting between ranks."""
+    with jax.numpy_rank_promotion("raise"):
+        yield
