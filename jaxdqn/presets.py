@@ -6,6 +6,10 @@ from jaxdqn.config import Config
 from jaxdqn.errors import unknown
 
 # fmt: off
+_CLASSIC: dict[str, Any] = dict(
+    steps=200_000, num_envs=8, steps_per_update=8, replay_capacity=100_000, epsilon=0.05, epsilon_steps=20_000,
+    learning_rate_decay="linear",
+)
 _MINATAR: dict[str, Any] = dict(
     env="Breakout-MinAtar", steps=5_000_000, num_envs=32, steps_per_update=16, batch_size=64, replay_capacity=100_000,
     learning_starts=5000, network="conv", hidden=(128,), learning_rate=1e-3, loss="huber", target_period=4000,
@@ -14,25 +18,19 @@ _MINATAR: dict[str, Any] = dict(
 
 PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
     "gridworld": ("Gridworld with random boards, tuned to win nearly all of them", dict(
-        steps=800_000, num_envs=32, steps_per_update=32, batch_size=256, replay_capacity=65_536, learning_starts=1024,
-        hidden=(150, 100), gamma=0.9, epsilon=0.5, learning_rate=3e-3, learning_rate_decay="cosine",
+        steps=800_000, num_envs=32, steps_per_update=32, batch_size=128, replay_capacity=65_536, learning_starts=1024,
+        hidden=(150, 100), gamma=0.9, epsilon=0.5, learning_rate=5e-3, learning_rate_decay="cosine",
         target_period=3200, eval_episodes=256,
     )),
     "gridworld-book": ("the recipe of Deep Reinforcement Learning in Action, chapter 3", dict(
         steps=40_000, noise=0.01, batch_size=200, replay_capacity=1000, learning_starts=200, hidden=(150, 100),
         gamma=0.9, epsilon=0.3, learning_rate=1e-3, target_period=500, eval_episodes=256,
     )),
-    "cartpole": ("CartPole-v1", dict(
-        env="CartPole-v1", steps=200_000, num_envs=8, steps_per_update=8, replay_capacity=100_000, epsilon=0.05,
-        epsilon_steps=20_000, learning_rate=2e-3, learning_rate_decay="linear", target_period=800,
-    )),
-    "acrobot": ("Acrobot-v1", dict(
-        env="Acrobot-v1", steps=200_000, num_envs=8, steps_per_update=8, replay_capacity=100_000, epsilon=0.05,
-        epsilon_steps=20_000, learning_rate=2e-3, learning_rate_decay="linear", target_period=800,
-    )),
-    "mountaincar": ("MountainCar-v0", dict(
-        env="MountainCar-v0", steps=400_000, num_envs=8, steps_per_update=8, replay_capacity=100_000, epsilon=0.05,
-        epsilon_steps=20_000, learning_rate=4e-3, learning_rate_decay="linear", target_period=800,
+    "cartpole": ("CartPole-v1", _CLASSIC | dict(env="CartPole-v1", learning_rate=6e-3, target_period=200)),
+    "acrobot": ("Acrobot-v1", _CLASSIC | dict(env="Acrobot-v1", learning_rate=3e-3, target_period=800)),
+    "mountaincar": ("MountainCar-v0, with 5-step returns", _CLASSIC | dict(
+        env="MountainCar-v0", steps=300_000, learning_rate=4e-3, target_period=2400, epsilon=0.1, epsilon_steps=0,
+        n_step=5, scale_observations=True,
     )),
     "minatar": ("plain DQN on the MinAtar games", _MINATAR),
     "atari": ("Atari, with many emulators and 8 samples trained per step", dict(

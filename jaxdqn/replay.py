@@ -120,7 +120,7 @@ class ReplayBuffer:
         return batch._replace(weight=jnp.where(age < size, batch.weight, 0))
 
     def gather(self, replay: Replay, index: Array, gamma: ArrayLike) -> Batch:
-        """The transitions in rows `index` (batch,). An n-step window stops at an episode's end and at the newest row."""
+        """The transitions in rows `index` (batch,). An n-step window stops at an ending or the newest row."""
         tick, env = self._locate(replay, index)
         window = tick[None] + jnp.arange(self.n_step)[:, None]
         rows = self.row(window, env[None]) if self.n_step > 1 else index[None]

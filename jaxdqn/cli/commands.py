@@ -94,7 +94,8 @@ def _run_training(arguments: Arguments, config: Config, folder: Path, job: Any) 
     if "json" not in arguments:
         per_sync = f" ({summary['updates_per_sync']:,.1f} updates a sync)" if summary["updates_per_sync"] else ""
         display.say(
-            f"Each run: {summary['env_steps']:,} steps, {summary['updates']:,} updates, {summary['target_syncs']:,} target syncs{per_sync}"
+            f"Each run: {summary['env_steps']:,} steps, {summary['updates']:,} updates, "
+            f"{summary['target_syncs']:,} target syncs{per_sync}"
         )
         display.say(display.speed_line(summary))
         display.say(f"Saved in {folder}")
@@ -115,7 +116,8 @@ def evaluate(arguments: Arguments) -> None:
         **{f"eval_{key}": x for key, x in _given(arguments, "episodes", "epsilon", "max_steps").items()}
     )
     display.note(
-        f"{used.eval_episodes:,} episodes a run at epsilon {used.eval_epsilon:g}, cut off at {used.eval_max_steps:,} steps"
+        f"{used.eval_episodes:,} episodes a run at epsilon {used.eval_epsilon:g}, "
+        f"cut off at {used.eval_max_steps:,} steps"
     )
     if not result.manifest.finished:
         display.note("The experiment is unfinished: these are its last saved weights")
@@ -145,9 +147,8 @@ def watch(arguments: Arguments) -> None:
     display.say(f"Wrote {film}")
     if config.kind == "gridworld":
         board = next(films.play(result, **options)).view
-        display.say(
-            f"Wrote {value_map.plot_values(result, board, film.with_name(f'{film.stem}-values.png'), run=options['run'])}"
-        )
+        picture = film.with_name(f"{film.stem}-values.png")
+        display.say(f"Wrote {value_map.plot_values(result, board, picture, run=options['run'])}")
 
 
 def ablate(arguments: Arguments) -> None:

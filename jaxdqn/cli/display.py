@@ -52,7 +52,8 @@ def show_table(table: Table) -> None:
 
 def speed_line(report: Mapping[str, Any]) -> str:
     return (
-        f"{report['env_steps_per_second'] or 0:,.0f} steps/s and {report['updates_per_second'] or 0:,.0f} updates/s over all runs; "
+        f"{report['env_steps_per_second'] or 0:,.0f} steps/s and "
+        f"{report['updates_per_second'] or 0:,.0f} updates/s over all runs; "
         f"{report['train_seconds']:.1f} s training, {report['compile_seconds']:.1f} s compiling "
         f"({report['device']}, {report['precision']}, {report['learner']} learner)"
     )

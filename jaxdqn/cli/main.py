@@ -51,6 +51,9 @@ def _start_jax(arguments: dict[str, Any]) -> None:
     if any(value is not None for value in by_hand) and (None in by_hand or not 0 <= by_hand[2] < by_hand[1]):  # type: ignore[operator]
         raise UsageError("--coordinator, --processes and --process-id go together, with the id from 0 to processes - 1")
     if "distributed" in arguments or "coordinator" in arguments:
+        # Gloo greets on the process's stdout, which must hold only our results.
+        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1)
+        os.dup2(2, 1)
         try:
             # Given an address, listen on that one alone, and not on every interface.
             jax.distributed.initialize(*by_hand, coordinator_bind_address=by_hand[0])

@@ -71,7 +71,8 @@ def ablation_table(report: Mapping[str, Any]) -> Table:
             rows.append([env, "published best, 10M steps", *(number(cell["published"]) for cell in cells)])
     note = (
         f"Steps: {report['steps']:,}. Environments per run: {report['num_envs']}. Seeds: {report['seeds']}. "
-        f"Learning rate: {'best of ' * (len(report['learning_rates']) > 1)}{', '.join(f'{rate:g}' for rate in report['learning_rates'])}. "
+        f"Learning rate: {'best of ' * (len(report['learning_rates']) > 1)}"
+        f"{', '.join(f'{rate:g}' for rate in report['learning_rates'])}. "
         "Interquartile means [95% bootstrap interval]."
     )
     if any(cell["published"] is not None for cell in report["cells"]):

@@ -1,0 +1,132 @@
+import pytest
+from helpers import cli, tiny
+
+import jaxdqn
+from jaxdqn.cli.parser import parse
+from jaxdqn.cli.requests import read_request
+from jaxdqn.config_file import config_text, read_config_file
+from jaxdqn.envs import names
+from jaxdqn.presets import PRESETS
+
+
+def request(*words):
+    return read_request(parse(["train", *map(str, words)]))[:2]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train gridwold", "did you mean 'gridworld'"),
+        ("trian gridworld", "did you mean 'train'"),
+        ("train gridworld --gama 1", "did you mean '--gamma'"),
+        ("train cartpole --env CartPol-v1", "did you mean 'CartPole-v1'"),
+        ("train atari --env Brekout", "did you mean 'Breakout'"),
+        ("train cartpole --env Pendulum-v1", "continuous actions"),
+        ("train gridworld --gamma 1.5", "gamma must be at most 1"),
+        ("train gridworld --gamma nan", "gamma must be finite"),
+        ("train gridworld --tau 0.1 --target-period 500", "tau and target_period"),
+        ("train gridworld --tau 0.1 --sweep target_period=500,600", "tau and target_period"),
+        ("train gridworld --steps 10000 --learning-starts 50000", "steps is 10,000, but learning_starts is 50,000"),
+        ("train gridworld --steps 3e9", "steps must be at most 2,000,000,000"),
+        ("train gridworld --steps 100.000", "ambiguous"),
+        ("train gridworld --target-period 16", "shorter than a tick"),
+        ("train gridworld --replay-capacity 100", "below batch_size"),
+        ("train gridworld --size 64 --noise 0.1 --replay-capacity 5e7", "would fit"),
+        ("train gridworld --hidden 65536 65536 65536", "lower hidden"),
+        ("train gridworld --double --no-target-network", "double needs target_network"),
+        ("train gridworld --prioritized --no-replay", "prioritized needs replay"),
+        ("train cartpole --size 5", "size applies to gridworld only"),
+        ("train cartpole --network conv", "needs images"),
+        ("train cartpole --scale-observations", "finite bounds"),
+        ("train gridworld --seeds 0", "seeds must be at least 1"),
+        ("train gridworld --sweep gama=0.9", "did you mean 'gamma'"),
+        ("train gridworld --sweep gamma=0.9,2", "gamma must be at most 1"),
+        ("train gridworld --sweep gamma=0.9,0.90", "each once"),
+        ("train gridworld --loss nowhere:loss", "cannot be imported"),
+        ("train gridworld --learner fused --dueling", "dueling"),
+        ("train atari --noop-max 0", "noop_max must be at least 1"),
+        ("train atari --replay-capacity 5e7", "would fit"),
+        ("train atari --num-envs 60000 --target-period 1e5", "num_envs"),
+        ("train --config missing.toml", "missing.toml"),
+        ("ablate gridworld --double", "the replay-only cell: double needs"),
+        ("resume missing", "no such folder"),
+    ],
+)
+def test_mistakes_exit_with_2_name_the_cause_and_leave_nothing(command, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    status, out, err = cli(capsys, *command.split())
+    assert (status, out) == (2, "")
+    assert message in err
+    assert not list(tmp_path.glob("*/*"))
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_saved_configs_read_back_unchanged(name, tmp_path):
+    config = first = jaxdqn.preset(name, target_period=10_000, num_envs=4, steps=1_000_001, extra={"kappa": 2})
+    for _ in range(5):
+        (tmp_path / "c.toml").write_text(config_text(config, seeds=3, seed=5, sweep={"hidden": [(8, 8), (4,)]}))
+        config, runs = request("cartpole", "--config", tmp_path / "c.toml")
+    assert config == first
+    assert runs == {"seeds": 3, "seed": 5, "sweep": {"hidden": [[8, 8], [4]]}}
+
+
+def test_flags_beat_the_file_which_beats_the_preset(tmp_path):
+    path = tmp_path / "c.toml"
+    path.write_bytes(
+        b'\xef\xbb\xbfpreset = "gridworld"\r\nsteps = 1e6\r\ntau = 0.1\r\n[sweep]\r\ngamma = [0.5, 0.6]\r\n'
+    )
+    config, runs = request("--config", path)
+    assert (config.steps, config.tau, config.target_period, config.hidden) == (10**6, 0.1, None, (150, 100))
+    assert runs["sweep"] == {"gamma": [0.5, 0.6]}
+    config, runs = request("--config", path, "--target_period", 64, "--gamma", 0.7)
+    assert (config.tau, config.target_period, config.gamma, runs["sweep"]) == (None, 64, 0.7, {})
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"learning_rat = 1", "did you mean 'learning_rate'"),
+        (b"format = 2", "newer"),
+        (b"gamma = 0,9", "line 1"),
+        ("gamma = 0.9".encode("utf-16"), "UTF-8"),
+        (b"#" * 2_000_000, "limit"),
+    ],
+    ids=range(5),
+)
+def test_bad_files(content, message, tmp_path):
+    (tmp_path / "c.toml").write_bytes(content)
+    with pytest.raises(jaxdqn.UsageError, match=message):
+        read_config_file(tmp_path / "c.toml")
+
+
+def test_a_file_never_imports(capsys, tmp_path):
+    (tmp_path / "c.toml").write_text('loss = "nowhere:loss"')
+    status, _, err = cli(capsys, "train", "--config", tmp_path / "c.toml", "--out", tmp_path / "out")
+    assert status == 2
+    assert "--loss MODULE:NAME" in err
+
+
+def test_another_kind_of_environment_drops_the_presets_own_settings():
+    assert jaxdqn.preset("gridworld-book", env="CartPole-v1").noise == 0
+    assert jaxdqn.preset("atari-nature", env="CartPole-v1").network == "mlp"
+    assert jaxdqn.preset("minatar", env="space invaders").env == "SpaceInvaders-MinAtar"
+
+
+def test_lengths_round_up_to_ticks_only():
+    config = tiny(steps=641)
+    assert (config.steps, config.ticks, config.updates) == (641, 161, 153)
+
+
+@pytest.mark.parametrize(
+    ("typed", "game"),
+    [
+        ("breakout", "Breakout"),
+        ("River Raid", "Riverraid"),
+        ("space_invaders", "SpaceInvaders"),
+        ("ALE/Pong-v5", "Pong"),
+        ("PongNoFrameskip-v4", "Pong"),
+        ("Pong-misc", None),
+    ],
+)
+def test_game_names(typed, game):
+    assert names.atari_game(typed) == game
