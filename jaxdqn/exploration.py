@@ -12,7 +12,7 @@ def linear_epsilon(step: ArrayLike, *, start: ArrayLike, end: ArrayLike, steps: 
     """`start` up to step 0, then a straight line to `end` at `steps`. With `steps` 0 it is always `end`."""
     progress = jnp.asarray(step, jnp.float32) / jnp.maximum(jnp.asarray(steps, jnp.float32), 1)
     remaining = jnp.where(jnp.equal(steps, 0), 0, 1 - jnp.clip(progress, 0, 1))
-    return end + remaining * jnp.subtract(start, end)
+    return remaining * jnp.subtract(start, end) + end
 
 
 def epsilon_greedy(key: Array, q: Array, epsilon: ArrayLike, legal: Array | None = None) -> Array:

@@ -36,8 +36,8 @@ class Batch(NamedTuple):
     discount: Array  # For the value of next_obs: gamma ** steps, or 0 after a termination.
     next_obs: Any
     weight: Array  # In the loss; 0 for a row that must not be trained on.
-    index: Array  # Row of the first step.
-    last_index: Array  # Row of the last step.
+    row: Array  # Where the first step is kept.
+    last_row: Array  # Where the last step is kept.
 
 
 class Replay(NamedTuple):
@@ -133,16 +133,16 @@ class ReplayBuffer:
             last=(flags != 0) | abandoned | (window >= replay.ticks - 1),
             gamma=gamma,
         )
-        last_index = self.row(tick + length - 1, env) if self.n_step > 1 else index
+        last_row = self.row(tick + length - 1, env) if self.n_step > 1 else index
         return Batch(
             obs=self.obs(replay, index),
             action=read_rows(replay.action, index),
             reward=reward,
             discount=discount,
-            next_obs=self.next_obs(replay, last_index),
+            next_obs=self.next_obs(replay, last_row),
             weight=(flags[0] != _SKIP).astype(jnp.float32),
-            index=index,
-            last_index=last_index,
+            row=index,
+            last_row=last_row,
         )
 
     def obs(self, replay: Replay, index: Array) -> Any:
@@ -159,7 +159,7 @@ class ReplayBuffer:
             return replay
         priority = jnp.where(batch.weight > 0, priorities.td_priority(td_error, exponent), 0)
         return replay._replace(
-            priorities=priorities.set_priorities(replay.priorities, batch.index, priority),
+            priorities=priorities.set_priorities(replay.priorities, batch.row, priority),
             max_priority=jnp.maximum(replay.max_priority, priority.max()),
         )
 

@@ -4,6 +4,8 @@ Q-values have shape (..., actions), and `legal` is a boolean mask of that shape 
 (...). A discount is gamma, or 0 where the episode terminated; a time limit is not a termination.
 """
 
+from typing import Any
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -53,7 +55,7 @@ def munchausen_bonus(
 ) -> Array:
     """`scale * clip(temperature * log policy(action), -1, 0)`, which Munchausen DQN adds to the reward."""
     log_policy = jax.nn.log_softmax(mask_illegal(q, legal) / temperature)
-    return scale * jnp.clip(temperature * q_of(log_policy, action), -1, 0)
+    return jnp.clip(q_of(log_policy, action) * temperature, -1, 0) * scale
 
 
 def n_step_return(rewards: Array, *, terminated: Array, last: Array, gamma: ArrayLike) -> tuple[Array, Array, Array]:
@@ -64,7 +66,7 @@ def n_step_return(rewards: Array, *, terminated: Array, last: Array, gamma: Arra
     reward, discount = rewards[0], jnp.where(terminated[0], 0.0, gamma)
     length, going = jnp.ones(reward.shape, jnp.int32), ~(terminated[0] | last[0])
 
-    def extend(carry: tuple[Array, ...], step: tuple[Array, ...]) -> tuple[tuple[Array, ...], None]:
+    def extend(carry: Any, step: Any) -> tuple[Any, None]:
         (reward, discount, length, going), (step_reward, step_terminated, step_last) = carry, step
         reward = jnp.where(going, reward + discount * step_reward, reward)
         discount = jnp.where(going, jnp.where(step_terminated, 0.0, discount * gamma), discount)

@@ -175,12 +175,13 @@ def test_two_processes_match_one_and_one_can_continue_their_work(tmp_path):
 
 
 def test_a_sweep_compiles_once_for_each_shape_and_its_cells_match_runs_alone():
-    sweep = {"hidden": [(16,), (8, 8)], "learning_rate": [1e-3, 1e-2], "target_period": [40, 100]}
+    sweep = {"loss": ["huber", "squared"], "learning_rate": [1e-3, 1e-2], "target_period": [40, 100]}
     result = jaxdqn.train(tiny(), sweep=sweep)
     assert [wave.runs for wave in result.manifest.waves] == [[0, 1, 2, 3], [4, 5, 6, 7]]
-    assert result.runs[3]["settings"] == {"hidden": (16,), "learning_rate": 1e-2, "target_period": 100}
+    assert result.runs[7]["settings"] == {"loss": "squared", "learning_rate": 1e-2, "target_period": 100}
     assert result.curve("target_syncs")[1][:, -1].tolist() == [16, 6] * 4
-    assert_same(result.params(3), jaxdqn.train(tiny(learning_rate=1e-2, target_period=100)).params(0), 1e-5)
+    assert set(result.curves["loss_function"]) == {"huber", "squared"}
+    assert_same(result.params(7), jaxdqn.train(tiny(learning_rate=1e-2, target_period=100)).params(0), 1e-5)
 
 
 def test_runs_that_do_not_fit_together_train_in_waves(trained, monkeypatch):

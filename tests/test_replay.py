@@ -104,7 +104,7 @@ def test_priorities_do_not_drift_and_a_new_row_gets_the_largest():
         batch = buffer.sample(replay, key, 8, 0.9)
         return buffer.reprioritize(
             replay, batch, 10 ** jax.random.uniform(key, (8,), minval=-6, maxval=6), 1.0
-        ), batch.index
+        ), batch.row
 
     replay, drawn = jax.lax.scan(update, plain(buffer, 25), jax.random.split(jax.random.key(0), 10_000))
     assert drawn.max() == 99

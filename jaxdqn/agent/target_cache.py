@@ -47,8 +47,8 @@ def target_q_values(dqn: "DQN", state: TrainState, batch: Batch) -> tuple[Array,
     kept = state.target_q
     if kept is None:
         return dqn.q_values(params, batch.obs), dqn.q_values(params, batch.next_obs)
-    before = dqn.q_values(params, batch.obs) if kept.before is None else read_rows(kept.before, batch.index)
-    return before, read_rows(kept.after, batch.last_index)
+    before = dqn.q_values(params, batch.obs) if kept.before is None else read_rows(kept.before, batch.row)
+    return before, read_rows(kept.after, batch.last_row)
 
 
 def add_newest(dqn: "DQN", state: TrainState) -> TrainState:

@@ -47,15 +47,21 @@ def _start_jax(arguments: dict[str, Any]) -> None:
         jax.config.update("jax_compilation_cache_dir", str(cache))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    by_hand = [arguments.get(name) for name in ("coordinator", "processes", "process_id")]
-    if any(value is not None for value in by_hand) and (None in by_hand or not 0 <= by_hand[2] < by_hand[1]):  # type: ignore[operator]
-        raise UsageError("--coordinator, --processes and --process-id go together, with the id from 0 to processes - 1")
-    if "distributed" in arguments or "coordinator" in arguments:
-        # Gloo greets on the process's stdout, which must hold only our results.
-        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1)
-        os.dup2(2, 1)
-        try:
-            # Given an address, listen on that one alone, and not on every interface.
-            jax.distributed.initialize(*by_hand, coordinator_bind_address=by_hand[0])
-        except ValueError as error:
-            raise UsageError(f"--distributed found no SLURM or MPI job ({error}); use --coordinator") from None
+    if arguments.keys() & {"distributed", "coordinator", "processes", "process_id"}:
+        _join_processes(arguments.get("coordinator"), arguments.get("processes"), arguments.get("process_id"))
+
+
+def _join_processes(address: Any, count: Any, number: Any) -> None:
+    import jax
+
+    by_hand = (address, count, number)
+    if by_hand != (None, None, None) and (None in by_hand or not 0 <= number < count):
+        raise UsageError("--coordinator, --processes and --process-id go together, with an id below --processes")
+    # Gloo greets on the process's stdout, which must hold only our results.
+    sys.stdout = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    try:
+        # Given an address, listen on that one alone, and not on every interface.
+        jax.distributed.initialize(address, count, number, coordinator_bind_address=address)
+    except ValueError as error:
+        raise UsageError(f"--distributed found no SLURM or MPI job ({error}); use --coordinator") from None

@@ -102,16 +102,16 @@ def make_pool(config: Config, seeds: list[int], **options: Any) -> Any:
 
 
 class Step(NamedTuple):
-    """One step of every emulator; each array is (emulators, ...)."""
+    """One step of every emulator; each array is (emulators, ...), on the host or on a device."""
 
-    pixels: np.ndarray  # The newest frame.
-    age: np.ndarray  # Earlier frames of this game that belong in the stack.
-    reward: np.ndarray  # To learn from.
-    terminated: np.ndarray
-    truncated: np.ndarray
-    skip: np.ndarray  # The step only reset its emulator.
-    score: np.ndarray  # Unclipped points.
-    game_over: np.ndarray  # The whole game ended, or ran out of time.
+    pixels: Any  # The newest frame.
+    age: Any  # Earlier frames of this game that belong in the stack.
+    reward: Any  # To learn from.
+    terminated: Any
+    truncated: Any
+    skip: Any  # The step only reset its emulator.
+    score: Any  # Unclipped points.
+    game_over: Any  # The whole game ended, or ran out of time.
 
 
 class Emulators:

@@ -58,8 +58,8 @@ class Spread:
         # A turn copies its state in and out, which `large` states and an emulator's short ticks cannot afford.
         own_cores = jax.default_backend() == "cpu" and jax.local_device_count() >= machine.usable_cpus()
         self.in_turn = own_cores and not emulated and not large
-        slices = sorted(self.sharding.addressable_devices_indices_map((self.padded,)).values(), key=_start)
-        self._local_rows = [row for (rows,) in slices for row in range(self.padded)[rows]]
+        owners = np.repeat([device.process_index for device in devices], self.per_device)
+        self._local_rows = np.flatnonzero(owners == jax.process_index()).tolist()
 
     def local(self, items: Sequence[T]) -> list[T]:
         """Of one item for each run, those on this process's devices. Padding repeats the last."""
@@ -74,7 +74,7 @@ class Spread:
         return self.put(jax.tree.map(lambda *rows: np.stack(rows), *self.local(items)))
 
     def get_local(self, array: jax.Array) -> np.ndarray:
-        shards = sorted(array.addressable_shards, key=lambda shard: _start(shard.index))
+        shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
         return np.concatenate([np.asarray(shard.data) for shard in shards])
 
     def get(self, arrays: Any) -> Any:
@@ -88,7 +88,7 @@ class Spread:
 
         def on_device(states: Any, inputs: Any, shared: Any) -> tuple[Any, Any]:
             if self.per_device == 1:
-                results = function(*jax.tree.map(lambda rows: rows[0], (states, inputs)), shared)
+                results = function(_row(states, 0), _row(inputs, 0), shared)
                 return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), results)
             return (_in_turn if self.in_turn else _together)(function, self.per_device, states, inputs, shared)
 
@@ -99,15 +99,15 @@ class Spread:
         return jax.jit(mapped, donate_argnums=0, out_shardings=self.sharding)
 
 
-def _start(index: tuple[slice, ...]) -> int:
-    return index[0].start or 0
+def _row(tree: Any, row: jax.Array | int) -> Any:
+    return jax.tree.map(lambda rows: rows[row], tree)
 
 
 def _in_turn(function: RunFunction, count: int, states: Any, inputs: Any, shared: Any) -> tuple[Any, Any]:
     """Unlike `lax.map`, writes each state back in place."""
 
     def one(states: Any, row: jax.Array) -> tuple[Any, Any]:
-        state, outputs = function(*jax.tree.map(lambda rows: rows[row], (states, inputs)), shared)
+        state, outputs = function(_row(states, row), _row(inputs, row), shared)
         return jax.tree.map(
             lambda rows, new: jax.lax.dynamic_update_index_in_dim(rows, new, row, 0), states, state
         ), outputs

@@ -53,9 +53,14 @@ class Plan:
         read = tuple(read_setting(FIELDS[name], v) if name in FIELDS else read_number(name, v) for v in values)
         if not read or len(set(read)) < len(read):
             raise UsageError(f"the sweep of {name} needs one or more values, each once")
-        if name in PIECES and any(names.is_piece(value) for value in (*read, getattr(self.config, name))):
+        if name in PIECES and any(names.is_piece(str(value)) for value in (*read, getattr(self.config, name))):
             raise UsageError(f"a sweep of {name} takes built-in choices only")
         return read
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """For each column of the curves that holds a swept setting, that setting. The column `loss` is a curve."""
+        return {"loss_function" if name == "loss" else name: name for name in self.sweep}
 
     @functools.cached_property
     def runs(self) -> list[Run]:

@@ -65,12 +65,12 @@ class Result:
     @functools.cached_property
     def curves(self) -> dict[str, np.ndarray]:
         """The columns of curves.csv, with a row for each run at each log point. `pandas.DataFrame` takes it."""
-        return curves.read(self._folder.curves, self.manifest.columns, self.plan.sweep)
+        return curves.read(self._folder.curves, self.manifest.columns, self.plan.columns)
 
     def curve(self, name: str, runs: list[int] | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Steps (points,) and the values (runs, points) of one column, with NaN where a run has none."""
-        if name not in self.curves or name in self.plan.sweep:
-            raise unknown("curve", name, self.curves.keys() - self.plan.sweep.keys())
+        if name not in self.curves or name in self.plan.columns:
+            raise unknown("curve", name, self.curves.keys() - self.plan.columns.keys())
         runs = list(range(len(self.plan.runs))) if runs is None else runs
         rows = np.isin(self.curves["run"], runs)
         steps, points = np.unique(self.curves["env_steps"][rows], return_inverse=True)
@@ -125,7 +125,7 @@ class Result:
 
     def q_values(self, obs: Any) -> np.ndarray:
         """Every run's Q-values (runs, batch, actions) of observations (batch, ...). Atari's are uint8 stacks."""
-        q = {}
+        q: dict[int, np.ndarray] = {}
         for group in self.plan.groups:
             dqn = self.agent(group[0].number)
             batch = _as_batch(dqn, obs)

@@ -101,7 +101,7 @@ class Session:
         """Starts a wave from its checkpoint, if any. Returns the tick of its last log point, and who had diverged."""
         folder, manifest, config = self._folder, self._manifest, runner.dqn.config
         tick = checkpoints.latest_tick(folder.checkpoints(number)) or 0
-        table = curves.read(folder.curves, manifest.columns, manifest.plan.sweep)
+        table = curves.read(folder.curves, manifest.columns, manifest.plan.columns)
         kept = table["env_steps"] <= tick * config.num_envs
         logged_tick = (
             int(table["env_steps"][kept & (table["run"] == runs[-1].number)].max(initial=0)) // config.num_envs
@@ -122,6 +122,8 @@ class Session:
             curves.rewind(folder.curves, manifest.columns, [run.number for run in runs], tick * config.num_envs)
         with self._stopwatch.timing("start"):
             runner.start(runs, states, tick)
+            if logged_tick == tick > 0:
+                runner.log_point()  # The checkpoint may be from just before this point was logged.
         return logged_tick, np.isin([run.number for run in runs], table["run"][kept & (table["diverged"] == 1)])
 
     def _advance(self, runner: Runner, ticks: int, chunk: int) -> int:
@@ -162,8 +164,9 @@ class Session:
         self._score = float(returns.mean()) if len(returns) else self._score
         if not devices.is_leader():
             return
+        columns = self._manifest.plan.columns
         with self._stopwatch.timing("log"):
-            swept = {name: [spell(run.settings[name]) for run in runs] for name in self._manifest.plan.sweep}
+            swept = {column: [spell(run.settings[name]) for run in runs] for column, name in columns.items()}
             names = {"run": [run.number for run in runs], "seed": [run.seed for run in runs]}
             curves.append(
                 self._folder.curves,
@@ -175,10 +178,9 @@ class Session:
         if self._observers.callback:
             seconds = time.perf_counter() - self._started
             for row, run in enumerate(runs):
-                values = {name: column[row].item() for name, column in point.items()}
-                self._observers.callback(
-                    {"run": run.number, "seed": run.seed, **run.settings, **values, "seconds": seconds}
-                )
+                values = {column: run.settings[name] for column, name in columns.items()}
+                values |= {name: column[row].item() for name, column in point.items()}
+                self._observers.callback({"run": run.number, "seed": run.seed, **values, "seconds": seconds})
 
     def _save(self, number: int, runner: Runner, logged_tick: int) -> None:
         """Curves first and the manifest last, so that nothing on disk refers to what is not yet there."""

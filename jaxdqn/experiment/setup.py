@@ -19,7 +19,7 @@ def make_agents(plan: Plan, pieces: dict[str, Any], **changes: Any) -> dict[int,
     if isinstance(pieces.get("optimizer"), optax.GradientTransformation):
         for name in {"learning_rate", "max_grad_norm", "learning_rate_decay", "optimizer_epsilon"} & plan.sweep.keys():
             raise UsageError(f"a sweep of {name} cannot reach a ready-made optimizer; pass a function of hyper instead")
-    agents = {}
+    agents: dict[int, DQN] = {}
     for group in plan.groups:
         dqn = DQN(shared_config(group).replace(**changes), **pieces)
         agents |= {run.number: dqn for run in group}
@@ -27,14 +27,14 @@ def make_agents(plan: Plan, pieces: dict[str, Any], **changes: Any) -> dict[int,
 
 
 def make_manifest(plan: Plan, agents: dict[int, DQN]) -> Manifest:
-    waves, columns = [], dict.fromkeys(["run", "seed", *plan.sweep, *metrics.CURVES])
+    waves, columns = [], dict.fromkeys(["run", "seed", *plan.columns, *metrics.CURVES])
     for group in plan.groups:
         dqn, numbers = agents[group[0].number], [run.number for run in group]
         size = memory.wave_size(dqn, len(group))
         size = min(size, tensorboard.MAX_OPEN_RUNS) if dqn.config.tensorboard else size
         waves += [Wave(numbers[start : start + size]) for start in range(0, len(numbers), size)]
         logged = jax.eval_shape(lambda state, dqn=dqn: metrics.log_point(dqn, state)[1], dqn.state_shapes)
-        for name in logged.keys() & {"run", "seed", "seconds", *plan.sweep, *evaluator.columns(dqn)}:
+        for name in logged.keys() & {"run", "seed", "seconds", *plan.columns, *evaluator.columns(dqn)}:
             raise UsageError(f"{name} would name two columns of the curves; rename your metric or extra setting")
         columns |= dict.fromkeys([*evaluator.columns(dqn), *logged])
     return Manifest(plan, waves, list(columns), describe_machine(agents[0]))
