@@ -31,7 +31,7 @@ class Network(nn.Module):
 
 def usual(config: Config, seeds: int) -> Trainer:
     """A tick is `num_envs * seeds` steps of the one emulator, so that it is the same work as jaxdqn's."""
-    pool, random = atari.make_pool(config, [0], episodic_life=True, reward_clip=True), np.random.default_rng(0)
+    pool, random = atari.make_pool(config, [0], reward_clip=True), np.random.default_rng(0)
     network, optimizer = Network(config, pool.action_space.n), optax.adam(config.learning_rate)
     capacity = config.replay_capacity
     stacks = np.zeros((capacity, 4, 84, 84), np.uint8)

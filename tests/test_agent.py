@@ -14,7 +14,7 @@ from helpers import Counter, Masked, assert_same, run, tiny
 from jax.sharding import PartitionSpec
 
 import jaxdqn
-from jaxdqn.agent import evaluation, learning, loop, target_cache
+from jaxdqn.agent import evaluation, learning, loop, pieces, target_cache
 from jaxdqn.envs import gridworld_solver, gymnax_envs
 from jaxdqn.replay import Batch
 
@@ -191,7 +191,7 @@ def test_a_hand_written_polyak_rule_matches_the_built_in_one():
     def polyak(online, target, state, hyper):
         return jax.tree.map(lambda o, t: t + hyper["tau"] * (o - t), online, target), state
 
-    own, built_in = (run(jaxdqn.DQN(tiny(tau=0.05), **pieces))[0] for pieces in ({"target_update": polyak}, {}))
+    own, built_in = (run(jaxdqn.DQN(tiny(tau=0.05), **rule))[0] for rule in ({"target_update": polyak}, {}))
     assert_same(own.target_params, built_in.target_params, 1e-5)
     assert np.abs(own.target_params["output"]["bias"] - own.params["output"]["bias"]).max() > 1e-3
 
@@ -270,3 +270,40 @@ def test_a_tick_never_copies_the_buffer_and_memory_ignores_the_length(changes):
     assert sizes[0] == pytest.approx(sizes[1], abs=10_000)
     assert sizes[1][1] < 0.01 * sizes[1][0]
     assert not re.findall(r"\[2,(?:1000000|62500)[,\]].* copy\(", long.as_text().split("ENTRY")[0])
+
+
+def test_a_wrapper_that_forgets_the_final_observation_is_refused():
+    class Scaled(LogWrapper):
+        def step(self, *arguments):
+            obs, *rest = super().step(*arguments)
+            return 100 * obs, *rest
+
+    with pytest.raises(jaxdqn.UsageError, match="final_observation"):
+        jaxdqn.DQN(tiny(), env=Scaled(Counter()))
+
+
+def test_a_state_that_would_be_truncated_to_integers_is_refused():
+    class Drifting(Counter):
+        def step_env(self, key, state, action, params):
+            return super().step_env(key, state.replace(time=state.time + 0.4), action, params)
+
+    with pytest.raises(jaxdqn.UsageError, match="int32 and steps it as float32"):
+        jax.eval_shape(jaxdqn.DQN(tiny(), env=Drifting()).run, KEYS[0])
+
+
+@pytest.mark.parametrize("changes", [{}, SWITCHES, {"env": "CartPole-v1", "tau": 0.1}, {"replay": False}])
+def test_weights_stay_float32_under_x64(changes):
+    with jax.enable_x64():
+        state, _ = jax.eval_shape(jaxdqn.DQN(tiny(**changes)).run, KEYS[0])
+    assert {leaf.dtype for leaf in jax.tree.leaves(state.params)} == {jnp.dtype("float32")}
+
+
+def test_the_fused_learner_is_wired_into_the_whole_run_and_needs_its_gpu(monkeypatch):
+    config = jaxdqn.preset("gridworld-book", learner="fused", precision="bfloat16")
+    monkeypatch.setattr(pieces, "has_hopper_gpu", lambda: False)
+    with pytest.raises(jaxdqn.UsageError, match="Hopper"):
+        jaxdqn.DQN(config)
+    monkeypatch.setattr(pieces, "has_hopper_gpu", lambda: True)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    traced = jax.jit(jax.vmap(jaxdqn.DQN(config).run)).trace(KEYS)
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()

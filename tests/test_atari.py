@@ -42,7 +42,7 @@ class Watched:
         self.dqn, seeds = jaxdqn.DQN(config), list(range(config.num_envs))
         self.state = jax.jit(self.dqn.init)(jax.random.key(0))
         self.emulators = atari.Emulators(config, seeds)
-        self.twin = atari.make_pool(config, seeds, stack_num=4, episodic_life=config.life_loss == "end")
+        self.twin = atari.make_pool(config, seeds, stack_num=4)
         self.observe = jax.jit(lambda state, step: emulator_loop.observe(self.dqn, state, step), donate_argnums=0)
         self.stacks, self.actions, self.results = [self.twin.reset()[0]], [], []
         self.state, self.action = self.observe(self.state, self.emulators.receive())
@@ -140,8 +140,8 @@ def test_evaluation_sums_whole_games_and_marks_those_cut_off():
     twin, total, ended = atari.make_pool(config, [3]), 0, False
     twin.reset()
     while not ended:
-        _, reward, ended, _, _ = twin.step(fire)
-        total += reward[0]
+        _, reward, _, _, info = twin.step(fire)
+        total, ended = total + reward[0], info["terminated"][0]
     whole, cut = (evaluation.play_games(atari.make_pool(config, [3]), lambda *_: fire, cap) for cap in (27_000, 100))
     assert (whole.score[0], whole.cut_off[0], cut.cut_off[0]) == (total, False, True)
     assert total > cut.score[0] >= 5

@@ -49,6 +49,9 @@ def request(*words):
         ("train atari --num-envs 60000 --target-period 1e5", "num_envs"),
         ("train --config missing.toml", "missing.toml"),
         ("ablate gridworld --double", "the replay-only cell: double needs"),
+        ("ablate cartpole --env helpers:Counter CartPole-v1", "cannot share an ablation"),
+        ("train gridworld --sweep priority_exponent=0.4,0.6", "changes nothing without prioritized"),
+        ("train gridworld --extra score=1 --sweep score=1,2", "two columns"),
         ("resume missing", "no such folder"),
     ],
 )
@@ -130,3 +133,7 @@ def test_lengths_round_up_to_ticks_only():
 )
 def test_game_names(typed, game):
     assert names.atari_game(typed) == game
+
+
+def test_a_value_that_the_sweep_replaces_is_no_obstacle():
+    assert request("cartpole", "--num-envs", 256, "--sweep", "target_period=512,1024")[0].num_envs == 256

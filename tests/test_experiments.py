@@ -18,6 +18,7 @@ import pytest
 from helpers import Masked, all_params, assert_same, cli, cli_json, fingerprint, spawn, tiny, tiny_flags
 
 import jaxdqn
+import jaxdqn.td
 from jaxdqn.experiment import checkpoints, memory
 from jaxdqn.experiment.folder import Folder
 
@@ -199,6 +200,8 @@ def test_a_diverged_run_is_reported_and_disturbs_no_other(capsys, tmp_path):
         (False, False),
         (False, False),
     ]
+    assert np.isnan(jaxdqn.load(tmp_path).curve("win_rate")[1][:, -1]).tolist() == [True, False, False]
+    assert jaxdqn.load(tmp_path).agent(2).config.learning_rate == 0.02
     assert report["ranking"][-1]["settings"] == {"learning_rate": 1e6}
     alone = jaxdqn.train(jaxdqn.load(tmp_path).config.replace(learning_rate=0.01))
     assert_same(jaxdqn.load(tmp_path).params(1), alone.params(0), 1e-5)
@@ -235,8 +238,10 @@ def test_own_pieces_sweep_log_and_resume_and_are_never_guessed(tmp_path):
         jaxdqn.train(**job, out=tmp_path, callback=stop_at(320))
     with pytest.raises(jaxdqn.UsageError, match="helpers:Masked"):
         jaxdqn.load(tmp_path)
+    with pytest.raises(jaxdqn.UsageError, match="trained with own_loss"):
+        jaxdqn.resume(tmp_path, **pieces | {"loss": jaxdqn.td.huber_loss})
     with pytest.raises(jaxdqn.UsageError, match="does not fit"):
-        jaxdqn.resume(tmp_path, **pieces | {"network": lambda actions: nn.Sequential([OwnNetwork(actions)])})
+        jaxdqn.resume(tmp_path, **pieces | {"optimizer": optax.adam(0.1)})
     result = jaxdqn.resume(tmp_path, **pieces)
     assert result.curve("kappa_seen")[1].tolist() == [[0] * 4, [2] * 4]
     assert result.curve("calls")[1].tolist() == [[2, 4, 6, 8]] * 2

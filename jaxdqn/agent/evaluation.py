@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxdqn import exploration
+from jaxdqn.envs.atari import restarted_unannounced
 from jaxdqn.envs.base import legal_actions
 
 if TYPE_CHECKING:
@@ -57,13 +58,16 @@ def play_games(
 
     `stop` is asked at every step whether to give up.
     """
-    obs, _ = pool.reset()
+    obs, info = pool.reset()
+    lives, life_lost = info["lives"], np.zeros(len(obs), bool)
     score, going = np.zeros(len(obs), np.float32), np.ones(len(obs), bool)
     for time in range(max_steps):
         playing = np.flatnonzero(going).astype(np.int32)
         if not len(playing) or stop():
             break
-        obs[playing], reward, terminated, truncated, _ = pool.step(act(time, obs)[playing], playing)
+        obs[playing], reward, terminated, truncated, info = pool.step(act(time, obs)[playing], playing)
         score[playing] += reward
-        going[playing] = ~(terminated | truncated)
+        restarted = restarted_unannounced(info, was_reset=life_lost[playing], lives_before=lives[playing])
+        going[playing] = ~((info["terminated"] == 1) | truncated | restarted)
+        lives[playing], life_lost[playing] = info["lives"], terminated
     return Played(score, going)

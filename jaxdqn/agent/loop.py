@@ -79,7 +79,7 @@ def advance(dqn: "DQN", state: TrainState, ticks: Array | int) -> TrainState:
 
     def block(number: Array, state: TrainState) -> TrainState:
         first = number * size
-        block_stop, numbers = jnp.minimum(first + size, stop), first + jnp.arange(size)
+        block_stop, numbers = jnp.minimum(first + size, stop), first + jnp.arange(size, dtype=jnp.int32)
         drawn = jax.vmap(lambda tick: _draw_tick(dqn, state.key, tick))(numbers)
         bits = learning.draw_replay_bits(config, state.key, first, size + 1)
         ends_in_sync = jax.vmap(lambda tick: learning.sync_due(dqn, state, tick + 1))(numbers)

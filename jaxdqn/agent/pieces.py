@@ -1,7 +1,9 @@
 """Turns a config and the user's own pieces into the environment, network, optimiser, loss and sync rule."""
 
 import dataclasses
+import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +28,7 @@ def name_pieces(config: Config, pieces: dict[str, Any]) -> tuple[Config, dict[st
         raise unknown("argument", name, PIECES)
     own = {name: piece for name, piece in pieces.items() if piece is not None and not isinstance(piece, str)}
     changes = {name: piece for name, piece in pieces.items() if isinstance(piece, str)}
-    changes |= {name: _name_of(piece) for name, piece in own.items() if not names.is_piece(getattr(config, name))}
+    changes |= {name: _name_of(piece) for name, piece in own.items() if not _leads_to(getattr(config, name), piece)}
     return config.replace(**changes), own
 
 
@@ -38,6 +40,15 @@ def require_pieces(config: Config, pieces: dict[str, Any]) -> None:
                 f"{name} is the custom piece {getattr(config, name)}; pass it as {name}=... in Python, "
                 f"or as --{name.replace('_', '-')} MODULE:NAME on the command line"
             )
+
+
+def _leads_to(path: str | None, piece: Any) -> bool:
+    """Whether `path` names this very piece, in a module that is already imported."""
+    module, _, name = (path or "").partition(":")
+    return (
+        functools.reduce(lambda found, part: getattr(found, part, None), name.split("."), sys.modules.get(module))
+        is piece
+    )
 
 
 def _name_of(piece: Any) -> str:
@@ -148,6 +159,8 @@ def make_optimizer(config: Config, piece: Any) -> Callable[[sync.Hyper], optax.G
         )
     if isinstance(piece, optax.GradientTransformation):
         return lambda hyper: piece
+    if getattr(piece, "__module__", "").startswith("optax."):
+        raise UsageError("optimizer must be built first, as in optax.adam(1e-3), or be a function from hyper to that")
     return _takes(piece, 1, "optimizer must be an optax optimiser, or a function from hyper to one")
 
 
@@ -162,6 +175,8 @@ def make_target_update(config: Config, piece: Any) -> sync.TargetUpdate | None:
         return None
     if piece is None:
         return sync.HARD if config.tau is None else sync.SOFT
+    if piece is (sync.SOFT if config.tau is None else sync.HARD):
+        raise UsageError("target_update is chosen by giving tau (soft) or target_period (hard)")
     if isinstance(piece, sync.TargetUpdate):
         return piece
     expected = "target_update must be a jaxdqn.TargetUpdate, or a function of (online, target, state, hyper)"

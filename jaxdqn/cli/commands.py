@@ -153,7 +153,7 @@ def watch(arguments: Arguments) -> None:
 
 def ablate(arguments: Arguments) -> None:
     envs = arguments.pop("env", [])
-    arguments |= {"env": envs[0]} if envs else {}
+    arguments |= {"env": envs[0]} if len(envs) == 1 else {}
     config, runs, file = read_request(arguments, num_envs=1)
     if runs.pop("sweep"):
         raise UsageError("ablate takes no sweep; --learning-rates gives the best of several rates")

@@ -30,11 +30,17 @@ def read_request(arguments: dict[str, Any], **defaults: Any) -> tuple[Config, di
         if {"tau", "target_period"} <= {*(key for key in typed if flags.get(key) != "none"), *sweep}:
             raise UsageError(BOTH_SYNCS)
         typed |= {"tau", "target_period"}
-    config = Config.from_layers({} if name is None else preset_settings(name), defaults, file.settings, flags)
+    sweep = {key: values for key, values in file.sweep.items() if key not in typed} | sweep
+    layers = ({} if name is None else preset_settings(name), defaults, file.settings, flags)
+    try:
+        config = Config.from_layers(*layers)
+    except UsageError:  # The fault may lie in a value that the sweep replaces in every run.
+        firsts = {key: x[0] for key, x in sweep.items() if key in FIELDS and isinstance(x, list) and x}
+        config = Config.from_layers(*layers, firsts)
     runs = {
         "seeds": arguments.get("seeds", 1 if file.seeds is None else file.seeds),
         "seed": arguments.get("seed", 0 if file.seed is None else file.seed),
-        "sweep": {key: values for key, values in file.sweep.items() if key not in typed} | sweep,
+        "sweep": sweep,
     }
     return config, runs, file
 

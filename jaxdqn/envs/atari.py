@@ -97,8 +97,14 @@ def make_pool(config: Config, seeds: list[int], **options: Any) -> Any:
         repeat_action_probability=config.sticky_actions,
         noop_max=config.noop_max,
         use_fire_reset=config.fire_on_reset,
+        episodic_life=config.life_loss == "end",
         **options,
     )
+
+
+def restarted_unannounced(info: dict[str, Any], *, was_reset: np.ndarray, lives_before: np.ndarray) -> np.ndarray:
+    """Which games ended within the no-ops after a lost life. EnvPool restarts them, and only their lives show it."""
+    return was_reset & (info["elapsed_step"] > 0) & (info["lives"] > lives_before)
 
 
 class Step(NamedTuple):
@@ -122,7 +128,7 @@ class Emulators:
 
     def __init__(self, config: Config, seeds: list[int]) -> None:
         self._config = config
-        self._pool = make_pool(config, seeds, stack_num=1, episodic_life=config.life_loss == "end")
+        self._pool = make_pool(config, seeds, stack_num=1)
         self._num_actions = self._pool.action_space.n
         self._ended = np.ones(len(seeds), bool)
         self._age, self._lives = np.zeros((2, len(seeds)), np.int32)
@@ -143,8 +149,7 @@ class Emulators:
         skip, self._ended = self._ended, terminated | truncated
         lives_before, self._lives = self._lives, info["lives"]
         new_game = info["elapsed_step"] == 0
-        # A game that ends within the no-ops after a lost life restarts unannounced; only its lives show it.
-        restarted = skip & ~new_game & (self._lives > lives_before)
+        restarted = restarted_unannounced(info, was_reset=skip, lives_before=lives_before)
         self._age = np.where(new_game | restarted, 0, np.minimum(self._age + 1, STORE.stack - 1)).astype(np.int32)
         if self._config.life_loss == "discount":
             terminated = terminated | (~skip & (self._lives < lives_before))

@@ -37,6 +37,24 @@ class GymnaxEnv:
         if mask is not None and mask.shape != (self.num_actions,):
             raise UsageError(f"env's action_mask has shape {mask.shape}, but there are {self.num_actions} actions")
 
+    def check_step(self) -> None:
+        """Refuses a `step` of the user's whose `final_observation`, which replay stores, is not its observation."""
+        if self._resets_ahead:
+            return
+
+        def agrees(key: Array) -> Array:
+            result = self.env.step(key, self.env.reset(key, self.params)[1], jnp.int32(0), self.params)
+            if len(result) != 6 or "final_observation" not in result[5]:
+                raise UsageError("env.step must return gymnax 1.1's six values, with info['final_observation']")
+            obs, _, _, terminated, truncated, info = result
+            pairs = zip(jax.tree.leaves(obs), jax.tree.leaves(info["final_observation"]), strict=False)
+            same = [jnp.shape(a) == jnp.shape(b) and jnp.allclose(a, b, equal_nan=True) for a, b in pairs]
+            return jnp.array(same).all() | terminated | truncated
+
+        with jax.core.eval_context():  # An agent may be built inside the user's jit.
+            if not jax.jit(jax.vmap(agrees))(jax.random.split(jax.random.key(0), 8)).all():
+                raise UsageError("env.step changes the observation but not info['final_observation']; change both")
+
     def reset(self, key: Array) -> tuple[Any, Any]:
         obs, state = self.env.reset(key, self.params)
         return self._encode(obs), state
@@ -79,7 +97,11 @@ class GymnaxEnv:
 def _like(value: Any, example: Array) -> Array:
     """States mix Python numbers with arrays, but a loop's carry must keep its types."""
     value = jnp.asarray(value)
-    return value if value.dtype == example.dtype else value.astype(example.dtype)
+    if value.dtype == example.dtype:
+        return value
+    if not np.can_cast(value.dtype, example.dtype, "same_kind"):
+        raise UsageError(f"env resets a field as {example.dtype} and steps it as {value.dtype}; use one type for both")
+    return value.astype(example.dtype)
 
 
 def from_id(env_id: str, max_episode_steps: int | None) -> GymnaxEnv:
@@ -103,7 +125,9 @@ def from_piece(piece: Any, max_episode_steps: int | None) -> GymnaxEnv:
     env, params = piece if isinstance(piece, tuple) else (piece, getattr(piece, "default_params", None))
     if not all(hasattr(env, name) for name in ("reset", "step", "action_space")) or params is None:
         raise UsageError(f"env must be a gymnax environment or a pair (env, params), not {type(env).__name__}")
-    return GymnaxEnv(env, _limited(params, max_episode_steps))
+    wrapped = GymnaxEnv(env, _limited(params, max_episode_steps))
+    wrapped.check_step()
+    return wrapped
 
 
 def _limited(params: Any, max_episode_steps: int | None) -> Any:

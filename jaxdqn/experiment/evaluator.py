@@ -18,7 +18,7 @@ from jaxdqn.experiment.timing import Program, Stopwatch
 QUICK_EXAM_BOARDS = 4096
 
 
-def columns(dqn: DQN) -> list[str]:
+def evaluation_columns(dqn: DQN) -> list[str]:
     """The names of what `Evaluator.evaluate` returns."""
     names = ["score", "cut_off"]
     if dqn.config.kind == "gridworld":

@@ -88,6 +88,7 @@ class Folder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.curves = self.path / "curves.csv"
+        self.summary = self.path / "summary.json"
 
     def checkpoints(self, wave: int) -> Path:
         return self.path / "checkpoints" / f"wave-{wave}"

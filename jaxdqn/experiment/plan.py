@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxdqn.config import FIELDS, PIECES, Config
@@ -15,6 +15,16 @@ from jaxdqn.values import read_count, read_number, read_setting
 MAX_RUNS = 100_000
 MAX_SEED = 2**31 - 1
 _NOT_SWEPT = ("extra", "target_update", "learner", "checkpoint_seconds", "tensorboard", "wave_size")
+
+# Settings that only some agents read. A sweep of one that none reads would seem to show that it does not matter.
+_READ_IF: dict[tuple[str, ...], tuple[str, Callable[[Config], object]]] = {
+    ("epsilon_start",): ("epsilon_steps above 0", lambda config: config.epsilon_steps),
+    ("tau", "target_period"): ("target_network", lambda config: config.target_network),
+    ("replay_capacity",): ("replay", lambda config: config.replay),
+    ("priority_exponent", "importance_start"): ("prioritized", lambda config: config.prioritized),
+    ("munchausen_temperature", "munchausen_scale"): ("munchausen", lambda config: config.munchausen),
+    ("hidden",): ("network mlp or conv", lambda config: config.network in ("mlp", "conv")),
+}
 
 
 class Run(NamedTuple):
@@ -42,6 +52,10 @@ class Plan:
             raise UsageError(f"seeds and sweep make {count:,} runs; the limit is {MAX_RUNS:,}")
         if {"tau", "target_period"} <= self.sweep.keys():
             raise UsageError("tau and target_period exclude each other: sweep each in an experiment of its own")
+        for settings, (needed, is_read) in _READ_IF.items():
+            for name in self.sweep.keys() & settings:
+                if not any(is_read(run.config) for run in self.runs):
+                    raise UsageError(f"a sweep of {name} changes nothing without {needed}")
 
     def _read_sweep(self, name: str, values: Any) -> tuple[Any, ...]:
         if name not in FIELDS and name not in self.config.extra:

@@ -117,7 +117,8 @@ class Result:
 
     def agent(self, run: int = 0) -> DQN:
         """The pure agent that run number `run` was trained with."""
-        return self._agents[self.run_number(run)]
+        shared, config = self._agents[self.run_number(run)], self.plan.runs[self.run_number(run)].config
+        return shared if shared.config == config else DQN(config, **self.pieces)
 
     def params(self, run: int = 0) -> Any:
         """The online parameters of run number `run`."""
@@ -127,7 +128,7 @@ class Result:
         """Every run's Q-values (runs, batch, actions) of observations (batch, ...). Atari's are uint8 stacks."""
         q: dict[int, np.ndarray] = {}
         for group in self.plan.groups:
-            dqn = self.agent(group[0].number)
+            dqn = self._agents[group[0].number]
             batch = _as_batch(dqn, obs)
             q_values = jax.jit(dqn.q_values)
             q |= {run.number: np.asarray(q_values(self.params(run.number), batch)) for run in group}
@@ -165,14 +166,14 @@ class Result:
 
     @functools.cached_property
     def _agents(self) -> dict[int, DQN]:
-        return setup.make_agents(self.plan, self.pieces)
+        return setup.require_same_pieces(self.manifest, setup.make_agents(self.plan, self.pieces))
 
     @functools.cached_property
     def _weights(self) -> dict[int, Any]:
         weights = _Weights()
         for number, wave in enumerate(self.manifest.waves):
             if wave.saved_tick:
-                stacked, dqn = self._folder.read_weights(number), self.agent(wave.runs[0])
+                stacked, dqn = self._folder.read_weights(number), self._agents[wave.runs[0]]
                 wanted = jax.eval_shape(lambda dqn=dqn: dqn.network.init(jax.random.key(0), example_batch(dqn.env)))[
                     "params"
                 ]

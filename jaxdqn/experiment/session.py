@@ -11,7 +11,7 @@ import numpy as np
 from jaxdqn.agent.dqn import DQN
 from jaxdqn.errors import Interrupted
 from jaxdqn.experiment import checkpoints, curves, devices
-from jaxdqn.experiment.evaluator import Evaluator
+from jaxdqn.experiment.evaluator import Evaluator, evaluation_columns
 from jaxdqn.experiment.folder import Folder, Manifest, damaged
 from jaxdqn.experiment.plan import Run, spell
 from jaxdqn.experiment.runners import Runner, make_runner
@@ -82,6 +82,10 @@ class Session:
                 chunk = self._advance(runner, min(chunk, point_tick - runner.tick), chunk)
             if runner.tick >= point_tick and (point := self._measure(runner, evaluator, runs, logged_tick)):
                 diverged = point["diverged"] = point["diverged"] | diverged
+                grades = point.keys() & set(evaluation_columns(runner.dqn)) - {"cut_off"}
+                point |= {
+                    name: np.where(diverged, np.nan, point[name]) for name in grades
+                }  # NaN weights are no policy.
                 self._record(runs, point, board)
                 logged_tick = runner.tick
             waited, signal_number = devices.from_all_hosts(
@@ -117,6 +121,7 @@ class Session:
         # Nothing was changed until here, so a folder that cannot be read stays as it was.
         devices.from_all_hosts([0])
         if devices.is_leader():
+            folder.summary.unlink(missing_ok=True)  # That of a shorter run, if this one extends it.
             folder.write_manifest(manifest)
             folder.write_config(manifest.plan)
             curves.rewind(folder.curves, manifest.columns, [run.number for run in runs], tick * config.num_envs)

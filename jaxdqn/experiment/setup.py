@@ -1,5 +1,7 @@
 """From a plan to its agents, waves and manifest. Whatever can be refused is refused here, before compiling."""
 
+import collections
+import inspect
 from typing import Any
 
 import jax
@@ -8,6 +10,7 @@ import optax
 from jaxdqn.agent import metrics
 from jaxdqn.agent.dqn import DQN
 from jaxdqn.agent.pieces import operand_dtype
+from jaxdqn.envs.names import is_piece
 from jaxdqn.errors import UsageError
 from jaxdqn.experiment import evaluator, memory, tensorboard
 from jaxdqn.experiment.folder import Manifest, Wave, versions
@@ -34,9 +37,12 @@ def make_manifest(plan: Plan, agents: dict[int, DQN]) -> Manifest:
         size = min(size, tensorboard.MAX_OPEN_RUNS) if dqn.config.tensorboard else size
         waves += [Wave(numbers[start : start + size]) for start in range(0, len(numbers), size)]
         logged = jax.eval_shape(lambda state, dqn=dqn: metrics.log_point(dqn, state)[1], dqn.state_shapes)
-        for name in logged.keys() & {"run", "seed", "seconds", *plan.columns, *evaluator.columns(dqn)}:
+        uses = collections.Counter(
+            ["run", "seed", "seconds", *plan.columns, *evaluator.evaluation_columns(dqn), *logged]
+        )
+        for name in (name for name, count in uses.items() if count > 1):
             raise UsageError(f"{name} would name two columns of the curves; rename your metric or extra setting")
-        columns |= dict.fromkeys([*evaluator.columns(dqn), *logged])
+        columns |= dict.fromkeys([*evaluator.evaluation_columns(dqn), *logged])
     return Manifest(plan, waves, list(columns), describe_machine(agents[0]))
 
 
@@ -47,5 +53,27 @@ def describe_machine(dqn: DQN) -> dict[str, Any]:
         "processes": jax.process_count(),
         "precision": operand_dtype(dqn.config),
         "learner": dqn.learner,
+        "pieces": _identities(dqn),
         "versions": versions(),
     }
+
+
+def _identities(dqn: DQN) -> dict[str, str]:
+    """The class or function behind each custom piece, however it was passed and wherever it is imported from."""
+    built = {
+        "env": getattr(dqn.env, "env", None),
+        "network": dqn.network,
+        "loss": dqn.loss,
+        "target_update": getattr(dqn.target_update, "update", None),
+    }
+    own = {name: piece for name, piece in built.items() if is_piece(getattr(dqn.config, name))}
+    return {name: piece.__name__ if inspect.isfunction(piece) else type(piece).__name__ for name, piece in own.items()}
+
+
+def require_same_pieces(manifest: Manifest, agents: dict[int, DQN]) -> dict[int, DQN]:
+    """`agents`, unless a custom piece is plainly not the one that the experiment was trained with."""
+    given = _identities(agents[0])
+    for name, saved in manifest.machine.get("pieces", {}).items():
+        if given.get(name) != saved:
+            raise UsageError(f"{name} is {given.get(name)}, but the experiment was trained with {saved}")
+    return agents

@@ -45,8 +45,7 @@ def summarize_cell(env: str, variant: str, result: Result | None) -> dict[str, A
     }
     if result is None:
         return cell
-    scores = np.where(result.curve("diverged")[1] == 1, np.nan, result.curve("score")[1])
-    best = np.nan_to_num(scores, nan=-np.inf).max(-1)
+    best = np.nan_to_num(result.curve("score")[1], nan=-np.inf).max(-1)
     runs = [run | {"best_evaluation": value} for run, value in zip(result.runs, best, strict=True)]
     for measure in filter(runs[0].__contains__, _MEASURES):
         top = rank_settings(runs, result.plan.seeds, measure)[0]

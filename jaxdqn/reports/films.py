@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw
 
 from jaxdqn.agent.dqn import DQN
 from jaxdqn.agent.evaluation import evaluation_action
+from jaxdqn.config import PIECES
 from jaxdqn.envs import atari, gridworld, gridworld_render
 from jaxdqn.errors import UsageError
 from jaxdqn.experiment.folder import replacing
@@ -84,8 +85,8 @@ def _emulator_episode(dqn: DQN, act: Callable[..., Any], key: jax.Array) -> Iter
     yield 0.0, pool.render()[0]
     while not ended:
         key, action_key = jax.random.split(key)
-        obs, reward, terminated, truncated, _ = pool.step(np.asarray(act(action_key, obs)))
-        ended = terminated[0] or truncated[0]
+        obs, reward, _, truncated, info = pool.step(np.asarray(act(action_key, obs)))
+        ended = info["terminated"][0] or truncated[0]
         yield float(reward[0]), pool.render()[0]
 
 
@@ -113,8 +114,9 @@ def caption(moment: Moment) -> str:
 
 
 def watch(experiment: Result | str | Path, out: str | Path, *, run: int = 0, **options: Any) -> Path:
-    """Writes a GIF of run number `run` playing, and returns `out`. `options` are those of `play`."""
-    result, out = experiment if isinstance(experiment, Result) else load(experiment), Path(out)
+    """Writes a GIF of run number `run` playing, and returns `out`. `options` are `play`'s, and pieces for `load`."""
+    pieces = {name: options.pop(name) for name in PIECES if name in options}
+    result, out = experiment if isinstance(experiment, Result) else load(experiment, **pieces), Path(out)
     if out.suffix.lower() != ".gif":
         raise UsageError(f"out must end in .gif, not {out.name!r}")
     paint, milliseconds = _painter(result.agent(run))

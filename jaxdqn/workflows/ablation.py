@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxdqn.agent.pieces import name_pieces
 from jaxdqn.config import Config
+from jaxdqn.envs.names import is_piece
 from jaxdqn.errors import UsageError
 from jaxdqn.experiment import devices, setup
 from jaxdqn.experiment.folder import Folder
@@ -104,8 +105,10 @@ def _plan_cells(
     """Every cell's variant, folder and plan, all checked before the first one trains."""
     if not (config.replay and config.target_network):
         raise UsageError("ablate switches replay and target_network itself; leave them on")
-    cells = []
-    for env in [envs] if isinstance(envs, str) else envs or [config.env]:
+    cells, envs = [], [envs] if isinstance(envs, str) else list(envs) or [config.env]
+    if any(map(is_piece, [*envs, config.env])) and envs != [config.env]:
+        raise UsageError("env of your own cannot share an ablation with others; give it one to itself")
+    for env in envs:
         for variant, changes in VARIANTS.items():
             try:
                 plan = Plan(

@@ -152,6 +152,7 @@ def _by_wave(manifest: Manifest, agents: dict[int, DQN]) -> list[DQN]:
 def _continue(
     folder: Folder, manifest: Manifest, agents: dict[int, DQN], pieces: dict[str, Any], observers: Observers
 ) -> Result:
+    setup.require_same_pieces(manifest, agents)
     for wave, dqn in zip(manifest.waves, _by_wave(manifest, agents), strict=True):
         if not manifest.is_finished(wave):
             memory.require_room(dqn, len(wave.runs))
@@ -161,10 +162,9 @@ def _continue(
 def _run(
     folder: Folder, manifest: Manifest, agents: dict[int, DQN], pieces: dict[str, Any], observers: Observers
 ) -> Result:
-    summary, was_finished = folder.path / "summary.json", manifest.finished
     Session(folder, manifest, _by_wave(manifest, agents), observers).run()
     result = Result(folder.path, **pieces)
-    if devices.is_leader() and not (was_finished and summary.exists()):
+    if devices.is_leader() and not folder.summary.exists():
         plot(result, out=folder.path / "curves.png")
-        write_text(summary, json.dumps(result.summary(), indent=1) + "\n")
+        write_text(folder.summary, json.dumps(result.summary(), indent=1) + "\n")
     return result
