@@ -52,6 +52,7 @@ def request(*words):
         ("ablate cartpole --env helpers:Counter CartPole-v1", "cannot share an ablation"),
         ("train gridworld --sweep priority_exponent=0.4,0.6", "changes nothing without prioritized"),
         ("train gridworld --extra score=1 --sweep score=1,2", "two columns"),
+        ("train --config /dev/null", "a preset or an env"),
         ("resume missing", "no such folder"),
     ],
 )
@@ -103,7 +104,7 @@ def test_bad_files(content, message, tmp_path):
 
 
 def test_a_file_never_imports(capsys, tmp_path):
-    (tmp_path / "c.toml").write_text('loss = "nowhere:loss"')
+    (tmp_path / "c.toml").write_text('env = "gridworld"\nloss = "nowhere:loss"')
     status, _, err = cli(capsys, "train", "--config", tmp_path / "c.toml", "--out", tmp_path / "out")
     assert status == 2
     assert "--loss MODULE:NAME" in err

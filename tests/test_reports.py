@@ -6,7 +6,7 @@ from helpers import cli, cli_json, fingerprint, tiny, tiny_flags
 from PIL import Image
 
 import jaxdqn
-from jaxdqn.reports import ablation_report, statistics
+from jaxdqn.reports import ablation_report, statistics, tables
 
 
 def test_interquartile_mean_and_its_interval_match_scipy():
@@ -74,3 +74,7 @@ def test_the_published_row_stands_beside_atari():
     cells = [ablation_report.summarize_cell("River Raid", variant, None) for variant in ablation_report.TITLES]
     table = ablation_report.ablation_table(dict(cells=cells, learning_rates=[1e-4], steps=10, num_envs=1, seeds=1))
     assert table.rows[-1][2:] == ["7,446.6", "4,102.8", "2,867.7", "1,453.0", "2,346.9"]
+
+
+def test_one_lost_board_never_rounds_to_100_percent():
+    assert [tables.number(wins / 43_472, "win_rate") for wins in (43_471, 43_472)] == ["99.99%", "100.00%"]

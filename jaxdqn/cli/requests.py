@@ -17,8 +17,8 @@ def read_request(arguments: dict[str, Any], **defaults: Any) -> tuple[Config, di
     """The config from the preset, `defaults`, the file and the flags; `seeds`, `seed` and `sweep`; and the file."""
     file = read_config_file(arguments["config"]) if "config" in arguments else ConfigFile()
     name = arguments["preset"] or file.preset
-    if name is None and "config" not in arguments:
-        raise UsageError("give a PRESET, such as gridworld, or --config FILE; `jaxdqn list` shows the presets")
+    if name is None and "env" not in {*file.settings, *file.sweep, *arguments}:
+        raise UsageError("give a PRESET, or a --config file with a preset or an env; `jaxdqn list` shows them")
     flags = {key: value for key, value in arguments.items() if key in FIELDS}
     if "extra" in flags:
         flags["extra"] = _assignments("extra", flags["extra"])

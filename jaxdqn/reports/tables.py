@@ -24,6 +24,8 @@ class Table(NamedTuple):
 def number(value: float | None, measure: str = "score") -> str:
     if value is None:
         return "-"
+    if measure in _SHARES and 0.9999 < value < 1:
+        return "99.99%"  # Only a clean sweep may read as 100%.
     return f"{value:.2%}" if measure in _SHARES else f"{value:,.1f}" if abs(value) >= 100 else f"{value:.2f}"
 
 
