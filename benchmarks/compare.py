@@ -39,15 +39,21 @@ HEADER = [
 ]
 
 
+def chunk_ticks(contender: str, config: jaxdqn.Config, updates: int) -> int:
+    """Ticks in one compiled call: enough to hide the call itself, and fewer where an update is very slow."""
+    if config.kind == "atari":
+        updates //= 50
+    if contender == "rejax":  # It sorts its whole buffer for every minibatch.
+        updates //= max(1, config.replay_capacity // 2000)
+    return max(1, updates * config.steps_per_update // config.num_envs)
+
+
 def measure(
     preset: str, settings: dict[str, Any], seeds: int, options: argparse.Namespace
 ) -> dict[str, dict[str, Any]]:
     """Each contender's figures; one that fails, as for lack of memory, is left out with its error on stderr."""
     config = jaxdqn.preset(preset, **settings)
     names = ["jaxdqn", *(["usual"] if config.kind == "atari" else options.peers)]
-    # Long enough to hide the host's call, and short enough for the slowest contender.
-    updates = options.chunk_updates // (50 if config.kind == "atari" else 1)
-    ticks = max(1, updates * config.steps_per_update // config.num_envs)
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_ENABLE_COMPILATION_CACHE": "false"}
     with contextlib.ExitStack() as stack:
         workers, figures = {}, {}
@@ -55,7 +61,7 @@ def measure(
             command = [
                 sys.executable,
                 Path(__file__).with_name("contender.py"),
-                json.dumps([name, preset, settings, seeds, ticks]),
+                json.dumps([name, preset, settings, seeds, chunk_ticks(name, config, options.chunk_updates)]),
             ]
             worker = stack.enter_context(
                 subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)

@@ -14,7 +14,7 @@ from jaxdqn.reports.statistics import Estimate, estimate
 from jaxdqn.reports.tables import Table, with_interval
 
 PICTURES = Path(__file__).parents[1] / "docs/pictures"
-LEARNED_WIN_RATE = 0.5
+LEARNED_WIN_RATE = 0.3
 
 
 def final(runs: list[dict], measure: str) -> str:
@@ -53,7 +53,7 @@ def sync_measures(line: plots.Line) -> dict[str, Estimate]:
     values = {
         "final win rate, %": 100 * win_rate[:, -1],
         "final score": line.result.curve("score", line.runs)[1][:, -1],
-        "thousand steps to 50% won": np.where(learned.any(-1), steps[learned.argmax(-1)] / 1000, np.inf),
+        "thousand steps to 30% won": np.where(learned.any(-1), steps[learned.argmax(-1)] / 1000, np.inf),
         "loss oscillation": loss_spread,
         "final Q error": error[:, -1],
         "Q-error oscillation, %": 100 * oscillation(error),

@@ -33,6 +33,10 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
         n_step=5, scale_observations=True,
     )),
     "minatar": ("plain DQN on the MinAtar games", _MINATAR),
+    "minatar-best": ("MinAtar, with the best combination of switches found", _MINATAR | dict(
+        double=True, dueling=True, n_step=3, prioritized=True, layer_norm=True, epsilon=0.01, learning_rate=2e-3,
+        learning_rate_decay="linear",
+    )),
     "atari": ("Atari, with many emulators and 8 samples trained per step", dict(
         env="Breakout", steps=10_000_000, num_envs=256, steps_per_update=4, batch_size=32, replay_capacity=1_000_000,
         learning_starts=80_000, network="atari2015", learning_rate=1e-4, target_period=1000, epsilon=0.01,
