@@ -15,6 +15,9 @@ from PIL import Image
 import jaxdqn
 from jaxdqn.agent import emulator_loop, evaluation, metrics
 from jaxdqn.envs import atari, names
+from jaxdqn.experiment import runners
+from jaxdqn.experiment.plan import Plan
+from jaxdqn.experiment.timing import Stopwatch
 
 SMALL = dict(
     steps=240,
@@ -212,3 +215,14 @@ def test_training_repeats_exactly_resumes_and_leaves_no_threads(tmp_path, capsys
 def test_bench_shows_both_halves():
     report = jaxdqn.bench(small(network="linear"), seconds=0.1)
     assert min(report["emulator_steps_per_second"], report["learner_steps_per_second"]) > 0
+
+
+@pytest.mark.parametrize("seeds", [1, 2])
+def test_a_tick_never_copies_the_frames(seeds):
+    config = small(network="linear", replay_capacity=10_000)
+    runner = runners.make_runner(jaxdqn.DQN(config), seeds, Stopwatch(), only_run=seeds == 1)
+    runner.start(Plan(config, seeds).runs)
+    runner.advance(1)
+    runner.close()
+    for program in (runner._observe, runner._learn):
+        assert program._compiled.memory_analysis().temp_size_in_bytes < 0.25 * seeds * 10_000 * 84 * 84

@@ -88,7 +88,9 @@ class Spread:
 
         def on_device(states: Any, inputs: Any, shared: Any) -> tuple[Any, Any]:
             if self.per_device == 1:
-                results = function(_row(states, 0), _row(inputs, 0), shared)
+                # Without the barriers, XLA merges these reshapes into the writes to the replay, and then copies it.
+                results = function(jax.lax.optimization_barrier(_row(states, 0)), _row(inputs, 0), shared)
+                results = jax.lax.optimization_barrier(results)
                 return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), results)
             return (_in_turn if self.in_turn else _together)(function, self.per_device, states, inputs, shared)
 
