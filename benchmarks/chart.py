@@ -24,7 +24,7 @@ with figure_file(Path(__file__).parents[1] / "docs/pictures/speed.png", 9, 3) as
             axes.bar_label(bars, fmt="%.1fx")
     axes.set_xticks(range(len(cases)), cases)
     axes.set(
-        ylabel="Updates/s, relative to the faster peer",
+        ylabel="Speed against the faster peer",
         title=f"Equal work on {rows[0]['device']}, {rows[0]['precision']}",
     )
     axes.margins(y=0.1)

@@ -28,10 +28,11 @@ def main() -> None:
         )
         for kill in range(options.kills):
             began, job = time.time(), subprocess.Popen(resume, stdout=subprocess.DEVNULL)
-            # Counting from the manifest's rewrite puts the kills among loading, training, logging and saving.
-            while job.poll() is None and not (manifest.exists() and manifest.stat().st_mtime > began):
+            # Most kills wait for a new checkpoint, so that they fall among training, logging and saving.
+            awaited = manifest if kill % 5 == 0 else killed / "weights/wave-0.npz"
+            while job.poll() is None and not (awaited.exists() and awaited.stat().st_mtime > began):
                 time.sleep(0.01)
-            time.sleep(moments.uniform(0, 2.5))
+            time.sleep(moments.uniform(0, 1))
             if job.poll() is not None:
                 sys.exit(f"the run ended with status {job.returncode} before kill {kill + 1}; make it longer")
             job.kill()
