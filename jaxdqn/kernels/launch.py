@@ -92,7 +92,7 @@ def _launch(
             mesh=plgpu.Mesh(grid=q.shape[:1], grid_names=(_RUN,), num_threads=warpgroups, thread_name=_WARPGROUP),
             # Every layout is spelt out, so the slower lowering that infers them is not needed.
             compiler_params=plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane),
-            interpret=plgpu.InterpretGPUParams() if interpret is True else interpret,
+            interpret=plgpu.InterpretGPUParams() if interpret is True else interpret,  # type: ignore[attr-defined]  # From jax 0.11 on.
         )(*inputs)
 
     stored, q = pl.run_state(update_in_place)((stored, lax.empty(inputs.target.shape, jnp.float32)))

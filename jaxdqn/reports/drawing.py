@@ -20,7 +20,7 @@ _CHANNEL_COLOURS = np.array(
 def grid(obs: np.ndarray) -> Image.Image:
     """An observation (height, width[, channels]) with a colour for each channel, the first on top."""
     active = np.atleast_3d(obs) > 0
-    colours = _CHANNEL_COLOURS[active.argmax(-1) % len(_CHANNEL_COLOURS)] * active.any(-1)[..., None]
+    colours = _CHANNEL_COLOURS[active.argmax(-1) % len(_CHANNEL_COLOURS)] * active.any(-1, keepdims=True)
     scale = max(1, _HEIGHT // max(active.shape[:2]))
     return Image.fromarray(colours.astype(np.uint8).repeat(scale, 0).repeat(scale, 1))
 
