@@ -83,11 +83,14 @@ class Spread:
             arrays = multihost_utils.process_allgather(arrays, tiled=True)
         return jax.tree.map(lambda rows: np.array(rows[: self.runs]), jax.device_get(arrays))
 
-    def over_runs(self, function: RunFunction) -> Any:
-        """`function` jitted for all runs. It reuses the memory of the states it is given."""
+    def over_runs(self, function: RunFunction, *, always_map: bool = False) -> Any:
+        """`function` jitted for all runs. It reuses the memory of the states it is given.
+
+        A device's only run is faster without a loop or vmap around it, unless that makes XLA copy its replay.
+        """
 
         def on_device(states: Any, inputs: Any, shared: Any) -> tuple[Any, Any]:
-            if self.per_device == 1:
+            if self.per_device == 1 and not always_map:
                 # Without the barriers, XLA merges these reshapes into the writes to the replay, and then copies it.
                 results = function(jax.lax.optimization_barrier(_row(states, 0)), _row(inputs, 0), shared)
                 results = jax.lax.optimization_barrier(results)

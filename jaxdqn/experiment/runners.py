@@ -31,8 +31,8 @@ class Runner:
         self._advance = self._program(lambda state, _, ticks: (dqn.advance(state, ticks), None))
         self._log_point = self._program(lambda state, *_: metrics.log_point(dqn, state))
 
-    def _program(self, function: RunFunction) -> Program:
-        return Program(self.spread.over_runs(function), self._stopwatch, self._options)
+    def _program(self, function: RunFunction, *, always_map: bool = False) -> Program:
+        return Program(self.spread.over_runs(function, always_map=always_map), self._stopwatch, self._options)
 
     def start(self, runs: Sequence[Run], states: TrainState | None = None, tick: int = 0) -> None:
         """Starts `runs` afresh, or from their saved `states` at `tick`."""
@@ -69,7 +69,7 @@ class EmulatorRunner(Runner):
     def __init__(self, dqn: DQN, spread: Spread, stopwatch: Stopwatch, compiler_options: dict[str, Any]) -> None:
         super().__init__(dqn, spread, stopwatch, compiler_options)
         self.emulators: Any = None
-        self._observe = self._program(lambda state, step, _: emulator_loop.observe(dqn, state, step))
+        self._observe = self._program(lambda state, step, _: emulator_loop.observe(dqn, state, step), always_map=True)
         self._learn = self._program(lambda state, *_: (learning.finish_tick(dqn, state), None))
 
     def start(self, runs: Sequence[Run], states: TrainState | None = None, tick: int = 0) -> None:
