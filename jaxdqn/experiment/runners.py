@@ -63,6 +63,10 @@ def _inputs(run: Run) -> tuple[np.uint32, dict[str, Any]]:
     return np.uint32(run.seed), {name: (np.int32 if type(x) is int else np.float32)(x) for name, x in hyper.items()}
 
 
+def _with_frames(state: TrainState, frames: Any) -> TrainState:
+    return state._replace(replay=state.replay._replace(observations=frames))
+
+
 class EmulatorRunner(Runner):
     """Runs on Atari. The emulators take their next step while the device learns from the last."""
 
@@ -70,7 +74,9 @@ class EmulatorRunner(Runner):
         super().__init__(dqn, spread, stopwatch, compiler_options)
         self.emulators: Any = None
         self._observe = self._program(lambda state, step, _: emulator_loop.observe(dqn, state, step), always_map=True)
-        self._learn = self._program(lambda state, *_: (learning.finish_tick(dqn, state), None))
+        self._learn = self._program(
+            lambda state, frames, _: (_with_frames(learning.finish_tick(dqn, _with_frames(state, frames)), None), None)
+        )
 
     def start(self, runs: Sequence[Run], states: TrainState | None = None, tick: int = 0) -> None:
         super().start(runs, states, tick)
@@ -97,7 +103,8 @@ class EmulatorRunner(Runner):
 
     def learn(self) -> None:
         """Starts the updates and the sync of the tick just stored, without waiting for them."""
-        self.states = self._learn(self.states, None, None)[0]
+        frames = self.states.replay.observations  # Lent, not returned: XLA might copy them on the way out.
+        self.states = _with_frames(self._learn(_with_frames(self.states, None), frames, None)[0], frames)
 
     def close(self) -> None:
         super().close()
