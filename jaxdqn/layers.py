@@ -10,35 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxdqn import cpu_forms
+
 Matmul = Callable[[Array, Array], Array]
 
 
 def matmul(x: Array, weights: Array) -> Array:
     """(rows, inputs) times (inputs, outputs), accumulated in float32."""
     return jnp.dot(x, weights, preferred_element_type=jnp.float32)
-
-
-@jax.custom_vjp
-def cpu_matmul(x: Array, weights: Array) -> Array:
-    """`matmul` with a faster reverse-mode gradient on CPUs, and no forward-mode one."""
-    return matmul(x, weights)
-
-
-def _transposed_copy(x: Array) -> Array:
-    return jax.lax.optimization_barrier(x.T)
-
-
-def _cpu_matmul_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
-    x, weights = saved
-    # XLA's fast CPU kernels do not take a transposed left operand, so we copy whichever is less to copy.
-    if x.size <= grad.size + weights.size:
-        weights_grad = matmul(_transposed_copy(x), grad)
-    else:
-        weights_grad = _transposed_copy(jax.lax.optimization_barrier(matmul(_transposed_copy(grad), x)))
-    return matmul(grad, weights.T), weights_grad
-
-
-cpu_matmul.defvjp(lambda x, weights: (matmul(x, weights), (x, weights)), _cpu_matmul_backward)
 
 
 class Dense(nn.Module):
@@ -58,8 +37,10 @@ class Dense(nn.Module):
 
         kernel = self.param("kernel", uniform, (inputs, self.features))
         bias = self.param("bias", uniform, (self.features,))
-        y = self.matmul(x.reshape(-1, inputs).astype(self.dtype), kernel.astype(self.dtype)) + bias[None]
-        return y.reshape(*x.shape[:-1], self.features)
+        y = self.matmul(x.reshape(-1, inputs).astype(self.dtype), kernel.astype(self.dtype))
+        if x.ndim > 2 and cpu_forms.on_cpu():  # Rows of a few filters are too short for a CPU's vector loops.
+            y, bias = y.reshape(len(x), -1), cpu_forms.materialize(jnp.tile(bias, len(y) // len(x)))
+        return (y + bias[None]).reshape(*x.shape[:-1], self.features)
 
 
 def patches(images: Array, kernel: int, stride: int) -> Array:
@@ -84,10 +65,10 @@ def _narrow_patches(images: Array, kernel: int) -> Array:
     row, column, within = np.ogrid[: height - kernel + 1, : width - kernel + 1, :kernel]
     starts = ((row + within) * width + column) * channels
     rows = jax.lax.gather(
-        jax.lax.optimization_barrier(images).reshape(-1),
+        cpu_forms.materialize(images).reshape(-1),
         (jnp.arange(batch)[:, None] * images[0].size + starts.reshape(1, -1)).reshape(-1, 1),
         jax.lax.GatherDimensionNumbers(offset_dims=(1,), collapsed_slice_dims=(), start_index_map=(0,)),
         slice_sizes=(kernel * channels,),
         mode="promise_in_bounds",
     )
-    return jax.lax.optimization_barrier(rows).reshape(batch, *starts.shape[:2], -1)
+    return cpu_forms.materialize(rows).reshape(batch, *starts.shape[:2], -1)

@@ -10,7 +10,10 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+
+from jaxdqn import cpu_forms
 
 
 def write_rows(ring: Array, tick: Array, rows: Array) -> Array:
@@ -72,7 +75,7 @@ class PairStore:
         def read(ring: Array, leaf: Any) -> Array:
             rows = read_rows(ring, ring_index(len(ring), num_envs, tick, env))
             if self.binary:
-                rows = _unpack(rows)[:, : math.prod(leaf.shape)].astype(leaf.dtype)
+                rows = _unpack(rows, leaf.dtype)[:, : math.prod(leaf.shape)]
             return rows.reshape(len(rows), *leaf.shape)
 
         return jax.tree.map(read, rings, self.example)
@@ -84,8 +87,9 @@ def _pack(rows: Array) -> Array:
     return sum((eighths[:, bit] << bit for bit in range(1, 8)), eighths[:, 0])
 
 
-def _unpack(rows: Array) -> Array:
-    return (rows[:, None] >> jnp.arange(8, dtype=jnp.uint8)[None, :, None] & 1).reshape(len(rows), -1)
+def _unpack(rows: Array, dtype: Any) -> Array:
+    eighths = (rows[:, None] & (1 << np.arange(8, dtype=np.uint8))[None, :, None] != 0).astype(dtype)
+    return cpu_forms.materialize(eighths).reshape(len(rows), -1)
 
 
 class Frames(NamedTuple):

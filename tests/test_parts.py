@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 
-from jaxdqn import exploration, layers, networks, optimizers, sync, td
+from jaxdqn import cpu_forms, exploration, layers, networks, optimizers, sync, td
 
 pytestmark = pytest.mark.usefixtures("strict")
 approx = pytest.approx
@@ -122,11 +122,13 @@ def test_patches_make_a_convolution(kernel, stride, channels):
     np.testing.assert_allclose(layers.patches(jnp.asarray(images), kernel, stride) @ window.T, expected, atol=1e-3)
 
 
-@pytest.mark.parametrize("shape", [(8, 3, 5), (64, 9, 2)])
-def test_cpu_matmul_has_the_gradient_of_a_product(shape):
+@pytest.mark.parametrize("shape", [(8, 3, 7), (64, 9, 2), (64, 1, 1), (8, 20, 12), (64, 20, 12)])
+def test_the_cpu_product_and_its_gradient_are_those_of_a_product(shape):
     random = np.random.default_rng(0)
     x, weights, grad = (random.normal(size=size).astype(np.float32) for size in (shape[:2], shape[1:], shape[::2]))
-    x_grad, weights_grad = jax.vjp(layers.cpu_matmul, x, weights)[1](grad)
+    product, backward = jax.vjp(cpu_forms.training_matmul, x, weights)
+    x_grad, weights_grad = backward(grad)
+    np.testing.assert_allclose(product, x @ weights, atol=1e-5)
     np.testing.assert_allclose(x_grad, grad @ weights.T, atol=1e-5)
     np.testing.assert_allclose(weights_grad, x.T @ grad, atol=1e-5)
 

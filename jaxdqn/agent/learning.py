@@ -25,7 +25,7 @@ def most_updates(config: Config, ticks: int = 1) -> int:
 
 def updates_by(config: Config, tick: Array) -> Array:
     """Updates made in the first `tick` ticks."""
-    return jnp.maximum(tick * config.num_envs - config.learning_starts, 0) // config.steps_per_update
+    return config.updates_after(tick * config.num_envs)
 
 
 def draw_replay_bits(config: Config, key: Array, tick: Array, ticks: int = 1) -> Array:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxdqn import layers, networks, optimizers, sync, td
+from jaxdqn import cpu_forms, layers, networks, optimizers, sync, td
 from jaxdqn.config import ATARI_NETWORKS, PIECES, Config
 from jaxdqn.envs import gridworld, names
 from jaxdqn.envs.base import EnvSpec
@@ -108,6 +108,7 @@ def _built_in_network(config: Config, env: EnvSpec) -> networks.QNetwork:
     bounds = env.bounds() if config.scale_observations and hasattr(env, "bounds") else None
     if config.scale_observations and bounds is None:
         raise UsageError(f"scale_observations needs a gymnax Box space with finite bounds, which {config.env} lacks")
+    dtype = operand_dtype(config)
     return networks.make_network(
         config.network,
         env.num_actions,
@@ -116,14 +117,15 @@ def _built_in_network(config: Config, env: EnvSpec) -> networks.QNetwork:
         dueling=config.dueling,
         layer_norm=config.layer_norm,
         bounds=bounds,
-        dtype=jnp.dtype(operand_dtype(config)),
+        dtype=jnp.dtype(dtype),
+        matmul=cpu_forms.matmul if cpu_forms.on_cpu() and dtype == "float32" else layers.matmul,
     )
 
 
 def for_training(network: nn.Module) -> nn.Module:
     """The same network with the fastest gradient for this machine."""
-    if isinstance(network, networks.QNetwork) and jax.default_backend() == "cpu" and network.dtype == jnp.float32:
-        return dataclasses.replace(network, matmul=layers.cpu_matmul)
+    if isinstance(network, networks.QNetwork) and cpu_forms.on_cpu() and network.dtype == jnp.float32:
+        return dataclasses.replace(network, matmul=cpu_forms.training_matmul)
     return network
 
 

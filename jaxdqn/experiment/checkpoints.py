@@ -72,7 +72,7 @@ def _remove_all_but_latest(directory: Path) -> None:
     for entry in directory.glob("tick-*") if devices.is_leader() else ():
         if entry.name != latest:
             shutil.rmtree(entry)
-    devices.from_all_hosts([0])
+    devices.wait_for_all_hosts()
 
 
 def restore(directory: Path, tick: int, shapes: Any, spread: Spread) -> Any:

@@ -1,6 +1,7 @@
 """Spreading runs over devices and hosts."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -33,9 +34,13 @@ def is_leader() -> bool:
 
 
 def from_all_hosts(values: Sequence[float]) -> np.ndarray:
-    """(processes, len(values)). Every process must call it, so it is also a barrier."""
+    """(processes, len(values)). Every process must call it."""
     local = np.array(values, np.float32)
     return local[None] if jax.process_count() == 1 else multihost_utils.process_allgather(local)
+
+
+def wait_for_all_hosts() -> None:
+    from_all_hosts([0])
 
 
 def device_count(runs: int, *, emulated: bool) -> int:
@@ -47,17 +52,20 @@ def device_count(runs: int, *, emulated: bool) -> int:
 
 
 class Spread:
-    """A layout of `runs` runs along the first axis of arrays, padded to fill its devices evenly."""
+    """A layout of `runs` runs along the first axis of arrays, padded to fill its devices and their turns evenly.
 
-    def __init__(self, runs: int, *, emulated: bool = False, large: bool = False) -> None:
-        devices = jax.devices()[: device_count(runs, emulated=emulated)]
-        self.runs, self.per_device = runs, -(-runs // len(devices))
+    Where each CPU core is a device, its runs take turns, at most `per_turn` at once, so that they stay in its cache.
+    Anywhere else, or if `per_turn` is None, a device vmaps all its runs.
+    """
+
+    def __init__(self, runs: int, *, emulated: bool = False, per_turn: int | None = None, device: Any = None) -> None:
+        devices = [device] if device else jax.devices()[: device_count(runs, emulated=emulated)]
+        share = -(-runs // len(devices))
+        own_cores = jax.default_backend() == "cpu" and jax.local_device_count() >= machine.usable_cpus()
+        self.turns = -(-share // per_turn) if per_turn and own_cores else 1
+        self.runs, self.per_device = runs, self.turns * -(-share // self.turns)
         self.padded = self.per_device * len(devices)
         self.sharding = NamedSharding(Mesh(np.array(devices), ("runs",)), PartitionSpec("runs"))
-        # With a CPU device for each core, runs take turns: each stays in cache, and rounds as it would alone.
-        # A turn copies its state in and out, which `large` states and an emulator's short ticks cannot afford.
-        own_cores = jax.default_backend() == "cpu" and jax.local_device_count() >= machine.usable_cpus()
-        self.in_turn = own_cores and not emulated and not large
         owners = np.repeat([device.process_index for device in devices], self.per_device)
         self._local_rows = np.flatnonzero(owners == jax.process_index()).tolist()
 
@@ -83,20 +91,12 @@ class Spread:
             arrays = multihost_utils.process_allgather(arrays, tiled=True)
         return jax.tree.map(lambda rows: np.array(rows[: self.runs]), jax.device_get(arrays))
 
-    def over_runs(self, function: RunFunction, *, always_map: bool = False) -> Any:
-        """`function` jitted for all runs. It reuses the memory of the states it is given.
-
-        A device's only run is faster without a loop or vmap around it, unless that makes XLA copy its replay.
-        """
-
-        def on_device(states: Any, inputs: Any, shared: Any) -> tuple[Any, Any]:
-            if self.per_device == 1 and not always_map:
-                # Without the barriers, XLA merges these reshapes into the writes to the replay, and then copies it.
-                results = function(jax.lax.optimization_barrier(_row(states, 0)), _row(inputs, 0), shared)
-                results = jax.lax.optimization_barrier(results)
-                return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), results)
-            return (_in_turn if self.in_turn else _together)(function, self.per_device, states, inputs, shared)
-
+    def over_runs(self, function: RunFunction, *, always_vmap: bool = False) -> Any:
+        """`function` jitted for all runs. It reuses the memory of the states it is given."""
+        alone = self.per_device == self.turns and not always_vmap
+        on_device = functools.partial(_alone if alone else _together, function)
+        if self.turns > 1:
+            on_device = functools.partial(_in_turn, on_device, self.turns)
         runs = self.sharding.spec
         mapped = jax.shard_map(
             on_device, mesh=self.sharding.mesh, in_specs=(runs, runs, PartitionSpec()), out_specs=runs, check_vma=False
@@ -104,26 +104,31 @@ class Spread:
         return jax.jit(mapped, donate_argnums=0, out_shardings=self.sharding)
 
 
-def _row(tree: Any, row: jax.Array | int) -> Any:
-    return jax.tree.map(lambda rows: rows[row], tree)
+def _alone(function: RunFunction, states: Any, inputs: Any, shared: Any) -> tuple[Any, Any]:
+    """A single run is faster without vmap. The barriers keep XLA from merging the reshapes into the replay's writes."""
+    state, inputs = jax.tree.map(lambda rows: rows[0], (states, inputs))
+    results = jax.lax.optimization_barrier(function(jax.lax.optimization_barrier(state), inputs, shared))
+    return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), results)
 
 
-def _in_turn(function: RunFunction, count: int, states: Any, inputs: Any, shared: Any) -> tuple[Any, Any]:
-    """Unlike `lax.map`, writes each state back in place."""
-
-    def one(states: Any, row: jax.Array) -> tuple[Any, Any]:
-        state, outputs = function(_row(states, row), _row(inputs, row), shared)
-        return jax.tree.map(
-            lambda rows, new: jax.lax.dynamic_update_index_in_dim(rows, new, row, 0), states, state
-        ), outputs
-
-    return jax.lax.scan(one, states, jnp.arange(count))
-
-
-def _together(function: RunFunction, count: int, states: Any, inputs: Any, shared: Any) -> tuple[Any, Any]:
+def _together(function: RunFunction, states: Any, inputs: Any, shared: Any) -> tuple[Any, Any]:
     """vmap with one clock for all runs, so that loops stay loops and writes to the replay stay slices."""
 
     def one(state: Any, inputs: Any) -> tuple[Any, Any]:
         return function(state.at_tick(states.tick[0]) if isinstance(state, TrainState) else state, inputs, shared)
 
-    return jax.vmap(one, axis_size=count)(states, inputs)
+    return jax.vmap(one)(states, inputs)
+
+
+def _in_turn(function: RunFunction, turns: int, states: Any, inputs: Any, shared: Any) -> tuple[Any, Any]:
+    """`function` on equal groups of rows, one after the other. Unlike `lax.map`, writes the states back in place."""
+    size = len(jax.tree.leaves((states, inputs))[0]) // turns
+
+    def turn(states: Any, first: jax.Array) -> tuple[Any, Any]:
+        group, own = jax.tree.map(lambda rows: jax.lax.dynamic_slice_in_dim(rows, first, size), (states, inputs))
+        group, outputs = function(group, own, shared)
+        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=first, axis=0)
+        return jax.tree.map(write, states, group), outputs
+
+    states, outputs = jax.lax.scan(turn, states, size * jnp.arange(turns))
+    return states, jax.tree.map(lambda rows: rows.reshape(turns * size, *rows.shape[2:]), outputs)

@@ -151,7 +151,8 @@ class Result:
         ]
         for runs in waves:
             dqn = agents[runs[0].number]
-            spread = devices.Spread(len(runs), emulated=dqn.config.kind == "atari")
+            emulated = dqn.config.kind == "atari"
+            spread = devices.Spread(len(runs), emulated=emulated, per_turn=None if emulated else 1)
             params = spread.put_each([self.params(run.number) for run in runs])
             results = evaluator.Evaluator(dqn, spread, Stopwatch()).evaluate(runs, params, number, final=True)
             for row, run in enumerate(runs):

@@ -6,18 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdqn import machine
 from jaxdqn.agent import emulator_loop, learning, metrics
 from jaxdqn.agent.dqn import DQN
 from jaxdqn.agent.state import TrainState
 from jaxdqn.envs import atari
 from jaxdqn.experiment.devices import RunFunction, Spread
-from jaxdqn.experiment.memory import size_of
 from jaxdqn.experiment.plan import Run
 from jaxdqn.experiment.timing import Program, Stopwatch
-
-_LARGE_REPLAY_BYTES = 2**25
-_THREADED_PRODUCT = 2_000_000  # Multiplications in the largest matrix product.
+from jaxdqn.experiment.tuning import tune
 
 
 class Runner:
@@ -31,8 +27,8 @@ class Runner:
         self._advance = self._program(lambda state, _, ticks: (dqn.advance(state, ticks), None))
         self._log_point = self._program(lambda state, *_: metrics.log_point(dqn, state))
 
-    def _program(self, function: RunFunction, *, always_map: bool = False) -> Program:
-        return Program(self.spread.over_runs(function, always_map=always_map), self._stopwatch, self._options)
+    def _program(self, function: RunFunction, *, always_vmap: bool = False) -> Program:
+        return Program(self.spread.over_runs(function, always_vmap=always_vmap), self._stopwatch, self._options)
 
     def start(self, runs: Sequence[Run], states: TrainState | None = None, tick: int = 0) -> None:
         """Starts `runs` afresh, or from their saved `states` at `tick`."""
@@ -73,7 +69,8 @@ class EmulatorRunner(Runner):
     def __init__(self, dqn: DQN, spread: Spread, stopwatch: Stopwatch, compiler_options: dict[str, Any]) -> None:
         super().__init__(dqn, spread, stopwatch, compiler_options)
         self.emulators: Any = None
-        self._observe = self._program(lambda state, step, _: emulator_loop.observe(dqn, state, step), always_map=True)
+        # Without vmap, jax 0.10 would copy a lone run's frames at every tick.
+        self._observe = self._program(lambda state, step, _: emulator_loop.observe(dqn, state, step), always_vmap=True)
         self._learn = self._program(
             lambda state, frames, _: (_with_frames(learning.finish_tick(dqn, _with_frames(state, frames)), None), None)
         )
@@ -115,13 +112,6 @@ class EmulatorRunner(Runner):
 
 def make_runner(dqn: DQN, runs: int, stopwatch: Stopwatch, *, only_run: bool) -> Runner:
     """A runner for waves of `runs` runs. `only_run` says that the whole experiment is a single run."""
-    emulated, shapes = dqn.config.kind == "atari", dqn.state_shapes
-    spread = Spread(runs, emulated=emulated, large=size_of(shapes.replay) > _LARGE_REPLAY_BYTES)
-    options: dict[str, Any] = {}
-    if jax.default_backend() == "cpu":
-        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"  # Keeps more of the work in cache.
-        product = dqn.config.batch_size * max(leaf.size for leaf in jax.tree.leaves(shapes.params))
-        if only_run and machine.usable_cpus() > 1 and dqn.config.network == "mlp" and product > _THREADED_PRODUCT:
-            # Eigen's products are slower on one core than YNNPACK's, but at these sizes only they use a second.
-            options["xla_cpu_experimental_ynn_fusion_type"] = ""
-    return (EmulatorRunner if emulated else Runner)(dqn, spread, stopwatch, options)
+    emulated, tuning = dqn.config.kind == "atari", tune(dqn, only_run=only_run)
+    spread = Spread(runs, emulated=emulated, per_turn=tuning.per_turn, device=tuning.device)
+    return (EmulatorRunner if emulated else Runner)(dqn, spread, stopwatch, tuning.compiler_options)

@@ -119,7 +119,7 @@ class Session:
                 else None
             )
         # Nothing was changed until here, so a folder that cannot be read stays as it was.
-        devices.from_all_hosts([0])
+        devices.wait_for_all_hosts()
         if devices.is_leader():
             folder.summary.unlink(missing_ok=True)  # That of a shorter run, if this one extends it.
             folder.write_manifest(manifest)
@@ -204,7 +204,7 @@ class Session:
         manifest.totals |= {name: self._earlier_totals.get(name, 0) + value for name, value in totals.items()}
         if devices.is_leader():
             folder.write_manifest(manifest)
-        devices.from_all_hosts([0])
+        devices.wait_for_all_hosts()
 
     def _show_progress(self) -> None:
         if self._observers.progress is None:

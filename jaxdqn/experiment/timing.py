@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from jaxdqn.cpu_forms import on_cpu
+
 
 class Stopwatch:
     """Seconds by activity. Time in a nested activity counts for that one alone."""
@@ -31,7 +33,9 @@ class Program:
     """A jitted function that compiles at its first call, with that time counted as compiling."""
 
     def __init__(self, jitted: Any, stopwatch: Stopwatch, compiler_options: dict[str, Any] | None = None) -> None:
-        self._jitted, self._stopwatch, self._options = jitted, stopwatch, compiler_options
+        self._jitted, self._stopwatch = jitted, stopwatch
+        # On a CPU, LLVM's further passes lengthen the compilation and gain nothing.
+        self._options = ({"xla_backend_optimization_level": 1} if on_cpu() else {}) | (compiler_options or {})
         self._compiled: Any = None
 
     def __call__(self, *arguments: Any) -> Any:

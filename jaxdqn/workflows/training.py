@@ -105,7 +105,7 @@ def _check_outputs(plan: Plan) -> None:
 @contextlib.contextmanager
 def _writing(folder: Folder) -> Iterator[None]:
     """Holds the folder's lock in the leading process. If that fails, every process does."""
-    devices.from_all_hosts([0])
+    devices.wait_for_all_hosts()
     with contextlib.ExitStack() as stack:
         try:
             if devices.is_leader():

@@ -1,0 +1,47 @@
+"""How runs are laid out on devices, and what that choice may not change."""
+
+import os
+
+import jax
+import numpy as np
+import pytest
+from helpers import assert_same, tiny
+
+import jaxdqn
+from jaxdqn import machine
+from jaxdqn.experiment import tuning
+from jaxdqn.experiment.devices import Spread
+
+
+@pytest.fixture(autouse=True)
+def two_cores(monkeypatch):
+    monkeypatch.setattr(machine, "usable_cpus", lambda: 2)
+
+
+@pytest.mark.parametrize(
+    ("runs", "per_turn", "turns", "padded"),
+    [(1, 4, 1, 1), (5, 1, 3, 6), (8, 4, 1, 8), (9, 4, 2, 12), (22, 4, 3, 24), (9, None, 1, 10)],
+)
+def test_every_run_gets_its_own_inputs_once(runs, per_turn, turns, padded):
+    spread = Spread(runs, per_turn=per_turn)
+    assert (spread.turns, spread.padded) == (turns, padded)
+    number = np.arange(runs, dtype=np.float32)
+    program = spread.over_runs(lambda state, own, shared: (state + own * shared, state * np.ones(3, np.float32)))
+    states, outputs = spread.get(program(spread.put_each(number), spread.put_each(10 * number), np.float32(2)))
+    np.testing.assert_array_equal(states, 21 * number)
+    np.testing.assert_array_equal(outputs, number[:, None].repeat(3, 1))
+
+
+def test_a_run_in_a_later_turn_matches_that_run_alone():
+    among, alone = jaxdqn.train(tiny(), seeds=35), jaxdqn.train(tiny(), seed=34)
+    assert_same(among.params(34), alone.params(0), 1e-6)
+
+
+@pytest.mark.parametrize("users", [None, "7"])
+def test_a_small_lone_run_leaves_the_users_jax_and_environment_alone(users, monkeypatch):
+    monkeypatch.setenv("PJRT_NPROC", users) if users else monkeypatch.delenv("PJRT_NPROC", raising=False)
+    tuning._one_thread_device.cache_clear()
+    device = tuning.tune(jaxdqn.DQN(tiny()), only_run=True).device
+    assert device.client is not jax.devices()[0].client
+    assert os.environ.get("PJRT_NPROC") == users
+    assert jax.numpy.zeros(1).devices() == {jax.devices()[0]}
