@@ -32,6 +32,19 @@ def test_every_run_gets_its_own_inputs_once(runs, per_turn, turns, padded):
     np.testing.assert_array_equal(outputs, number[:, None].repeat(3, 1))
 
 
+def test_empty_arrays_may_be_constants_and_part_of_the_state():
+    def grow(state, _, count):
+        nothing = np.zeros(0, np.int32)
+        return jax.lax.fori_loop(0, count, lambda _, s: (s[0].at[nothing].set(9) + 1 + s[1].sum(), s[1]), state), None
+
+    spread = Spread(2)
+    states = spread.put_each([(np.full(3, run, np.float32), np.zeros(0, np.float32)) for run in range(2)])
+    for _ in range(2):
+        states = spread.over_runs(grow)(states, None, np.int32(2))[0]
+    full, empty = spread.get(states)
+    assert (full.tolist(), empty.shape) == ([[4, 4, 4], [5, 5, 5]], (2, 0))
+
+
 def test_a_run_in_a_later_turn_matches_that_run_alone():
     among, alone = jaxdqn.train(tiny(), seeds=35), jaxdqn.train(tiny(), seed=34)
     assert_same(among.params(34), alone.params(0), 1e-6)

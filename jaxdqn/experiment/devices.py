@@ -97,11 +97,22 @@ class Spread:
         on_device = functools.partial(_alone if alone else _together, function)
         if self.turns > 1:
             on_device = functools.partial(_in_turn, on_device, self.turns)
-        runs = self.sharding.spec
-        mapped = jax.shard_map(
-            on_device, mesh=self.sharding.mesh, in_specs=(runs, runs, PartitionSpec()), out_specs=runs, check_vma=False
-        )
-        return jax.jit(mapped, donate_argnums=0, out_shardings=self.sharding)
+        mesh, runs = self.sharding.mesh, self.sharding.spec
+
+        def on_all_devices(states: Any, inputs: Any, shared: Any) -> tuple[Any, Any]:
+            # An empty array that enters shard_map crashes jax 0.11's compiler. So empty leaves are made inside it,
+            # and the inner jit keeps the function's constants there too.
+            def refill(whole: jax.Array, rows: jax.Array | None) -> jax.Array:
+                return jnp.zeros((self.per_device, *whole.shape[1:]), whole.dtype) if rows is None else rows
+
+            @jax.shard_map(mesh=mesh, in_specs=(runs, PartitionSpec()), out_specs=runs, check_vma=False)
+            @jax.jit
+            def mapped(filled: Any, shared: Any) -> tuple[Any, Any]:
+                return on_device(*jax.tree.map(refill, (states, inputs), filled), shared)
+
+            return mapped(jax.tree.map(lambda rows: rows if rows.size else None, (states, inputs)), shared)
+
+        return jax.jit(on_all_devices, donate_argnums=0, out_shardings=self.sharding)
 
 
 def _alone(function: RunFunction, states: Any, inputs: Any, shared: Any) -> tuple[Any, Any]:
