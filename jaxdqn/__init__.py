@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from jaxdqn.workflows.training import resume as resume
     from jaxdqn.workflows.training import train as train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "Config": "config",

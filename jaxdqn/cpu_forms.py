@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 _SMALL_PRODUCT = 2**15  # Multiplications.
-_NARROW = 6
+_NARROW = 6  # Inputs or outputs; each costs a term or a call of its own.
 
 
 def on_cpu() -> bool:

@@ -9,7 +9,7 @@ from helpers import assert_same, tiny
 
 import jaxdqn
 from jaxdqn import machine
-from jaxdqn.experiment import tuning
+from jaxdqn.experiment import checkpoints, tuning
 from jaxdqn.experiment.devices import Spread
 
 
@@ -43,6 +43,24 @@ def test_empty_arrays_may_be_constants_and_part_of_the_state():
         states = spread.over_runs(grow)(states, None, np.int32(2))[0]
     full, empty = spread.get(states)
     assert (full.tolist(), empty.shape) == ([[4, 4, 4], [5, 5, 5]], (2, 0))
+
+
+def test_a_checkpoint_that_gains_padding_fills_it_with_a_real_run(tmp_path):
+    before, after = Spread(10), Spread(10, per_turn=4)
+    checkpoints.save(tmp_path, 1, {"cell": before.put_each(np.arange(1, 11, dtype=np.int32))})
+    restored = checkpoints.restore(tmp_path, 1, {"cell": jax.ShapeDtypeStruct((), np.int32)}, after)
+    assert restored["cell"].tolist() == [*range(1, 11), 10, 10]
+
+
+def test_own_pieces_take_turns_so_that_their_branches_stay_branches():
+    alarms = []
+
+    def loss(q, target, hyper):
+        jax.lax.cond(jax.numpy.isnan(q).any(), lambda: jax.debug.callback(lambda: alarms.append(1)), lambda: None)
+        return (q - target) ** 2
+
+    assert len(jaxdqn.train(tiny(), seeds=4, loss=loss).runs) == 4
+    assert not alarms
 
 
 def test_a_run_in_a_later_turn_matches_that_run_alone():

@@ -83,7 +83,7 @@ def restore(directory: Path, tick: int, shapes: Any, spread: Spread) -> Any:
             saved = checkpointer.metadata(path).item_metadata.tree
             _require_same_shapes(path, saved, wanted)
             layouts = {
-                # Not strict: the padding after the real runs grows or shrinks with the number of devices.
+                # Not strict: the padding after the real runs grows or shrinks with the layout.
                 name: ocp.ArrayRestoreArgs(
                     sharding=spread.sharding, global_shape=(spread.padded, *leaf.shape), strict=False
                 )
@@ -98,7 +98,9 @@ def restore(directory: Path, tick: int, shapes: Any, spread: Spread) -> Any:
     def rebuild(path: Any, leaf: Any) -> Any:
         if not leaf.size:
             return jax.numpy.zeros((spread.padded, *leaf.shape), leaf.dtype, device=spread.sharding)
-        array = arrays[_name(path)]
+        array = arrays.pop(_name(path))
+        if saved[_name(path)].shape[0] < spread.padded:
+            array = spread.repeat_last(array)  # Orbax pads with zeros, a state that an environment may never leave.
         return jax.random.wrap_key_data(array) if _is_key(leaf) else array
 
     return jax.tree.map_with_path(rebuild, shapes)

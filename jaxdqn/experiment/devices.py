@@ -81,6 +81,13 @@ class Spread:
         """Arrays on the devices, from one pytree for each run."""
         return self.put(jax.tree.map(lambda *rows: np.stack(rows), *self.local(items)))
 
+    def repeat_last(self, array: jax.Array) -> jax.Array:
+        """`array`, whose memory is reused, with the last run in its padding."""
+        fill = jax.jit(
+            lambda rows: rows.at[self.runs :].set(rows[self.runs - 1]), donate_argnums=0, out_shardings=self.sharding
+        )
+        return fill(array)
+
     def get_local(self, array: jax.Array) -> np.ndarray:
         shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
         return np.concatenate([np.asarray(shard.data) for shard in shards])

@@ -9,12 +9,14 @@ from jaxlib import xla_client
 
 from jaxdqn import machine
 from jaxdqn.agent.dqn import DQN
+from jaxdqn.config import PIECES
+from jaxdqn.envs.names import is_piece
 from jaxdqn.experiment.memory import size_of
 
 _LARGE_REPLAY_BYTES = 2**25
-# Multiplications in an update's largest matrix product.
-_SMALL_PRODUCT = 2**19
-_THREADED_PRODUCT = 1_500_000
+# Multiplications in the largest matrix product of an update.
+_GROUPED_UP_TO = 2**19
+_THREADED_FROM = 1_500_000
 
 
 class Tuning(NamedTuple):
@@ -25,22 +27,24 @@ class Tuning(NamedTuple):
 
 def tune(dqn: DQN, *, only_run: bool) -> Tuning:
     """`only_run` says that the whole experiment is a single run."""
+    config, shapes = dqn.config, dqn.state_shapes
     if jax.default_backend() != "cpu":
         return Tuning({})
     in_cache = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-    if dqn.config.kind == "atari":
+    if config.kind == "atari":
         return Tuning(in_cache)  # A turn copies its states in and out, which an emulator's short ticks cannot afford.
-    shapes = dqn.state_shapes
-    product = dqn.config.batch_size * max(leaf.size for leaf in jax.tree.leaves(shapes.params))
+    product = config.batch_size * max(leaf.size for leaf in jax.tree.leaves(shapes.params))
+    # Only here does the product tell the work. A user's piece may also hold a branch or a callback that vmap changes.
+    plain = config.network in ("mlp", "linear") and not any(is_piece(getattr(config, name)) for name in PIECES)
     if only_run and jax.process_count() == 1 and machine.usable_cpus() > 1:
-        if product < _THREADED_PRODUCT:
-            return Tuning(in_cache, device=_one_thread_device())
+        if product < _THREADED_FROM:
+            return Tuning(in_cache, device=_one_thread_device() if plain else None)
         # Eigen's products are slower on one core than YNNPACK's, but at an MLP's sizes only they use a second.
-        return Tuning({"xla_cpu_experimental_ynn_fusion_type": ""} if dqn.config.network == "mlp" else {})
+        return Tuning({"xla_cpu_experimental_ynn_fusion_type": ""} if config.network == "mlp" else {})
     if size_of(shapes.replay) > _LARGE_REPLAY_BYTES:
         return Tuning(in_cache)  # Each turn would copy the replay.
     # Small networks spend their time on calls, which runs can share. Large ones need the cache to themselves.
-    return Tuning(in_cache, per_turn=16 if product <= _SMALL_PRODUCT else 1)
+    return Tuning(in_cache, per_turn=16 if plain and product <= _GROUPED_UP_TO else 1)
 
 
 @functools.cache
