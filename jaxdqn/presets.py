@@ -14,6 +14,8 @@ _MINATAR: dict[str, Any] = dict(
     env="Breakout-MinAtar", steps=5_000_000, num_envs=32, steps_per_update=16, batch_size=64, replay_capacity=100_000,
     learning_starts=5000, network="conv", hidden=(128,), learning_rate=1e-3, loss="huber", target_period=4000,
     epsilon=0.05, epsilon_steps=100_000,
+    learning_rate_decay="linear",  # At a constant rate, the final weights may score a sixth of the training return.
+    eval_epsilon=0.05,  # Greedy play would repeat one game of Space Invaders, which has no chance in it.
 )
 
 PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -35,7 +37,6 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
     "minatar": ("plain DQN on the MinAtar games", _MINATAR),
     "minatar-best": ("MinAtar, with the best combination of switches found", _MINATAR | dict(
         double=True, dueling=True, n_step=3, prioritized=True, layer_norm=True, epsilon=0.01, learning_rate=2e-3,
-        learning_rate_decay="linear",
     )),
     "atari": ("Atari, with many emulators and 8 samples trained per step", dict(
         env="Breakout", steps=10_000_000, num_envs=256, steps_per_update=4, batch_size=32, replay_capacity=1_000_000,
