@@ -115,7 +115,8 @@ class Spread:
             @jax.shard_map(mesh=mesh, in_specs=(runs, PartitionSpec()), out_specs=runs, check_vma=False)
             @jax.jit
             def mapped(filled: Any, shared: Any) -> tuple[Any, Any]:
-                return on_device(*jax.tree.map(refill, (states, inputs), filled), shared)
+                own_states, own_inputs = jax.tree.map(refill, (states, inputs), filled)
+                return on_device(own_states, own_inputs, shared)
 
             return mapped(jax.tree.map(lambda rows: rows if rows.size else None, (states, inputs)), shared)
 
