@@ -10,6 +10,7 @@ from jax import Array
 from jaxdqn.agent import learning, metrics
 from jaxdqn.agent.control import most, repeat
 from jaxdqn.agent.state import Stream, TrainState, stream_key
+from jaxdqn.cpu_forms import on_cpu
 from jaxdqn.replay import Transition
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ def wants_steady_blocks(dqn: "DQN") -> bool:
 
     A GPU waits for the host at every test of a loop whose length it does not know. On a CPU the tests are free.
     """
-    return jax.default_backend() != "cpu" and dqn.config.num_envs % dqn.config.steps_per_update == 0
+    return not on_cpu() and dqn.config.num_envs % dqn.config.steps_per_update == 0
 
 
 def advance(dqn: "DQN", state: TrainState, ticks: Array | int) -> TrainState:

@@ -76,7 +76,7 @@ def make_env(config: Config, piece: Any) -> EnvSpec:
 
 def operand_dtype(config: Config) -> str:
     if config.precision == "auto":
-        return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+        return "float32" if cpu_forms.on_cpu() else "bfloat16"
     return config.precision
 
 

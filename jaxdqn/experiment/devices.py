@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdqn import machine
 from jaxdqn.agent.state import TrainState
+from jaxdqn.cpu_forms import on_cpu
 
 T = TypeVar("T")
 # One run's work: (its state, its inputs, inputs shared by all runs) -> (its state, its outputs). Any may be None.
@@ -48,7 +49,7 @@ def device_count(runs: int, *, emulated: bool) -> int:
     if jax.process_count() > 1:
         return jax.device_count()
     # Atari's large products use every core from one CPU device.
-    return 1 if emulated and jax.default_backend() == "cpu" else min(runs, jax.device_count())
+    return 1 if emulated and on_cpu() else min(runs, jax.device_count())
 
 
 class Spread:
@@ -61,7 +62,7 @@ class Spread:
     def __init__(self, runs: int, *, emulated: bool = False, per_turn: int | None = None, device: Any = None) -> None:
         devices = [device] if device else jax.devices()[: device_count(runs, emulated=emulated)]
         share = -(-runs // len(devices))
-        own_cores = jax.default_backend() == "cpu" and jax.local_device_count() >= machine.usable_cpus()
+        own_cores = on_cpu() and jax.local_device_count() >= machine.usable_cpus()
         self.turns = -(-share // per_turn) if per_turn and own_cores else 1
         self.runs, self.per_device = runs, self.turns * -(-share // self.turns)
         self.padded = self.per_device * len(devices)

@@ -9,6 +9,7 @@ from jaxdqn import machine
 from jaxdqn.agent import learning
 from jaxdqn.agent.dqn import DQN
 from jaxdqn.agent.pieces import example_batch
+from jaxdqn.cpu_forms import on_cpu
 from jaxdqn.envs.atari import MAX_EMULATORS
 from jaxdqn.errors import UsageError
 from jaxdqn.experiment import devices
@@ -25,8 +26,7 @@ def size_of(tree: Any) -> int:
 def free_bytes() -> int:
     """On one accelerator; or on a CPU, in the memory that all its devices share."""
     stats = jax.local_devices()[0].memory_stats() or {}
-    on_cpu = jax.default_backend() == "cpu"
-    free = machine.free_memory() if on_cpu else stats["bytes_limit"] - stats["bytes_in_use"]
+    free = machine.free_memory() if on_cpu() else stats["bytes_limit"] - stats["bytes_in_use"]
     return int(_USABLE_SHARE * devices.from_all_hosts([free]).min())
 
 
@@ -72,7 +72,7 @@ def _runs_that_fit(dqn: DQN) -> int:
             f"one run needs {(replay + rest) / 1e9:,.1f} GB, of which {replay / 1e9:,.1f} GB for replay_capacity "
             f"{config.replay_capacity:,}, but {free / 1e9:,.1f} GB is free; {advice}"
         )
-    if jax.default_backend() == "cpu":
+    if on_cpu():
         # Runs that take turns are copied in and out, and so is a checkpoint.
         fit = max(1, free // (2 * replay + rest)) * jax.process_count()
     else:

@@ -10,6 +10,7 @@ from jaxlib import xla_client
 from jaxdqn import machine
 from jaxdqn.agent.dqn import DQN
 from jaxdqn.config import PIECES
+from jaxdqn.cpu_forms import on_cpu
 from jaxdqn.envs.names import is_piece
 from jaxdqn.experiment.memory import size_of
 
@@ -28,7 +29,7 @@ class Tuning(NamedTuple):
 def tune(dqn: DQN, *, only_run: bool) -> Tuning:
     """`only_run` says that the whole experiment is a single run."""
     config, shapes = dqn.config, dqn.state_shapes
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return Tuning({})
     in_cache = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
     if config.kind == "atari":
