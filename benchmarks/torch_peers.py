@@ -1,16 +1,14 @@
 """The Atari peers written in PyTorch, on a jaxdqn config's network and schedule. They need the extra torch-peers."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
+from peers import Trainer
 from torch import nn
 
 from jaxdqn import DQN, Config, networks
 from jaxdqn.settings.names import atari_game
-
-Trainer = tuple[None, Callable[[None, int], None]]
 
 
 def torso(config: Config) -> nn.Sequential:

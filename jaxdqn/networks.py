@@ -22,6 +22,7 @@ IMPALA_STAGES = (16, 32, 32)  # Filters.
 FIXED_HIDDEN = {"linear": (), "atari2013": (256,), "atari2015": (512,), "impala": (256,)}
 _HE_GAIN = 6**0.5  # Over the layers' own spread.
 _QUICK_OUTPUT_SPREAD = 0.02
+_QUICK_SLOWING = 4  # At the rate that suits the torso, the top layers' noise would drown the gaps between actions.
 _BLOCKS = 21  # Along a side of a frame, for the first convolution.
 _DIFFERENCE_GAIN = 8  # Few pixels change between frames, and at small sizes only faintly.
 
@@ -52,7 +53,7 @@ class QNetwork(nn.Module):
             (batch, height, width, channels).
         differences: The network sees their `frame_differences`.
         quick_start: For short runs at high rates. The convolutions have He's gain, the dense layers are normalised, and
-            the outputs start near 0.
+            the outputs start near 0. Under Adam, the layers after the first dense one learn at a quarter of the rate.
         bounds: The lowest and the highest value of each number in an observation, which are mapped to -1 and 1.
         dtype, forward_mode: As for `layers.Dense`.
     """
@@ -86,9 +87,14 @@ class QNetwork(nn.Module):
         else:
             x = jnp.concatenate([leaf.astype(self.dtype).reshape(len(leaf), -1) for leaf in jax.tree.leaves(obs)], -1)
             x = x * scale if self.frames else x
+        # Adam's steps have one size, so a layer with larger weights and the same outputs changes more slowly.
+        slowing = _QUICK_SLOWING if self.quick_start else 1
         for number, width in enumerate(self.hidden):
-            x = self._activate(dense(x, width, f"hidden_{number}"), normalize=self.quick_start)
-        outputs = dense(x, self.num_actions + self.dueling, "output", _QUICK_OUTPUT_SPREAD if self.quick_start else 1.0)
+            x = dense(x, width, f"hidden_{number}", slowing if number else 1)
+            x = self._activate(x, normalize=self.quick_start)
+        spread = _QUICK_OUTPUT_SPREAD * slowing if self.quick_start else 1
+        outputs = dense(x, self.num_actions + self.dueling, "output", spread)
+        outputs = outputs / slowing if self.quick_start else outputs
         return dueling_q(outputs[:, 0], outputs[:, 1:]) if self.dueling else outputs
 
     @nn.nowrap

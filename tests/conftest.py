@@ -31,6 +31,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
+@pytest.fixture(autouse=True)
+def undrawn_curves(request, monkeypatch):
+    """Drawing curves.png takes longer than a tiny experiment does, so only tests marked `draws` do it."""
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr("jaxdqn.workflows.training.plot", lambda result, out: None)
+
+
 @pytest.fixture
 def strict():
     """No silent broadcasting between ranks."""

@@ -72,7 +72,7 @@ def test_learned_q_values_match_the_solver():
         "gridworld", mode="player", steps=128_000, hidden=(64,), batch_size=64, epsilon=1, learning_rate=0.01
     )
     dqn = jaxdqn.DQN(config)
-    params = run(dqn)[0].params
+    params = jax.jit(dqn.run, compiler_options={"xla_backend_optimization_level": 1})(jax.random.key(0))[0].params
     grades = gridworld_solver.grade(lambda obs: dqn.q_values(params, obs), gridworld_solver.make_exam(dqn.env), 4, 0.9)
     assert grades["win_rate"] == 1
     assert grades["q_error"] < 0.02

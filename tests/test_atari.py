@@ -279,7 +279,8 @@ def test_without_envpool_the_error_gives_the_install_command():
 
 
 def test_training_repeats_exactly_resumes_and_leaves_no_threads(tmp_path, capsys):
-    config = small(env="space_invaders", double=True, dueling=True, n_step=3, prioritized=True, munchausen=True)
+    switches = dict(double=True, dueling=True, n_step=3, prioritized=True, munchausen=True)
+    config = small(env="space_invaders", network="atari_light", hidden=8, frame_size=42, **switches)
     first = jaxdqn.train(config, seeds=2, out=tmp_path)
     gc.collect()
     threads = psutil.Process().num_threads()
@@ -297,7 +298,7 @@ def test_training_repeats_exactly_resumes_and_leaves_no_threads(tmp_path, capsys
         20,
         2,
     )
-    q = jaxdqn.load(tmp_path).q_values(np.zeros((3, 4, 84, 84), np.uint8))
+    q = jaxdqn.load(tmp_path).q_values(np.zeros((3, 4, 42, 42), np.uint8))
     assert q.shape == (2, 3, 6)
     assert np.isfinite(q).all()
     assert Image.open(jaxdqn.watch(tmp_path, tmp_path / "film.gif", max_frames=5)).n_frames == 5

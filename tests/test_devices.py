@@ -72,7 +72,7 @@ def test_a_run_in_a_later_turn_matches_that_run_alone():
 @pytest.mark.parametrize("users", [None, "7"])
 def test_a_small_lone_run_leaves_the_users_jax_and_environment_alone(users, monkeypatch):
     monkeypatch.setenv("PJRT_NPROC", users) if users else monkeypatch.delenv("PJRT_NPROC", raising=False)
-    tuning._one_thread_device.cache_clear()
+    tuning._device_with_threads.cache_clear()
     [device] = runners.make_runner(jaxdqn.DQN(tiny()), 1, Stopwatch(), only_run=True).spread.sharding.device_set
     assert device.client is not jax.devices()[0].client
     assert os.environ.get("PJRT_NPROC") == users

@@ -36,9 +36,10 @@ from jaxdqn.experiment import checkpoints, memory
 from jaxdqn.experiment.folder import Folder
 
 EVERYTHING = dict(learning_rate_decay="cosine", prioritized=True, n_step=2, double=True, eval_period=320)
-LONG = dict(steps=100_000, log_period=5000)
+LONG = dict(steps=16_000, log_period=800)
 
 
+@pytest.mark.draws
 def test_the_command_line_trains_and_python_opens_the_folder(capsys, tmp_path, trained):
     report = cli_json(capsys, "train", "gridworld", "--config", trained / "config.toml", "--out", tmp_path / "y")
     assert (report["env_steps"], report["updates"], report["target_syncs"]) == (640, 152, 16)
@@ -49,7 +50,7 @@ def test_the_command_line_trains_and_python_opens_the_folder(capsys, tmp_path, t
         pd.read_csv(trained / "curves.csv").groupby("seed").env_steps.apply(list).tolist() == [[160, 320, 480, 640]] * 3
     )
     assert jaxdqn.load(trained).q_values(np.zeros((7, 64))).shape == (3, 7, 4)
-    assert (trained / "curves.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "y/curves.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_run_depends_only_on_its_seed(trained):

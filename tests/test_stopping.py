@@ -40,6 +40,7 @@ def checkpoints_in(folder):
     return sorted(path.name for path in folder.glob("checkpoints/*/*"))
 
 
+@pytest.mark.draws
 def test_a_hangup_saves_under_any_path_and_nothing_is_written_beside_it(trained, tmp_path, monkeypatch):
     home = tmp_path / os.fsdecode(b"[2027] thesis\\*?{a}#%20 caf\xe9")
     home.mkdir()

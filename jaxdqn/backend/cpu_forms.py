@@ -1,15 +1,12 @@
 """Other ways to write a few operations, which XLA's CPU back end runs faster than the plain ones."""
 
-from typing import TypeVar
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental.layout import Layout, with_layout_constraint
 
+from jaxdqn.backend.control import Tree
 from jaxdqn.backend.machine import on_cpu
-
-Tree = TypeVar("Tree")
 
 
 def materialize(x: Tree) -> Tree:

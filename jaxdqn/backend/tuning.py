@@ -16,11 +16,13 @@ _LARGE_REPLAY_BYTES = 2**25
 _GROUPED_UP_TO = 2**19
 _THREADED_FROM = 1_500_000
 _UNSPLIT_UP_TO = 2**22
+_LIGHT_UP_TO = 1_500_000  # Of them for each step, below which a learner needs no more cores than its emulators.
 _MALLOC_LIMITS = {-1: 2**28, -3: 2**25}  # Bytes, for M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
 
 
 class Workload(NamedTuple):
     largest_product: int  # Multiplications.
+    steps_per_update: int
     replay_bytes: int  # Of one run.
     network: str
     built_in: bool  # No code is the user's, which might hold a branch or a callback that vmap changes.
@@ -32,6 +34,7 @@ class Tuning(NamedTuple):
     compiler_options: dict[str, Any]
     per_turn: int | None = None  # Runs that a core trains at once; None for all of its own.
     device: Any = None  # For a lone run, in place of JAX's first.
+    env_threads: int | None = None  # For environments on the host; None for all CPUs.
 
 
 def compiler_options(training: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -55,11 +58,16 @@ def tune(work: Workload) -> Tuning:
     if not machine.on_cpu():
         return Tuning(_gpu_options(plain and work.largest_product <= _UNSPLIT_UP_TO) if machine.on_gpu() else {})
     in_cache = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-    if work.on_host:
-        return Tuning(in_cache)  # A turn copies its states in and out, which such short calls cannot afford.
-    if work.only_run and jax.process_count() == 1 and machine.usable_cpus() > 1:
-        if work.largest_product < _THREADED_FROM:
-            return Tuning(in_cache, device=_one_thread_device() if plain else None)
+    cpus = machine.usable_cpus()
+    has_cores_to_itself = work.only_run and jax.process_count() == 1 and cpus > 1
+    if work.on_host:  # No turns: one copies its states in and out, which such short calls cannot afford.
+        small = plain or (work.built_in and work.network == "atari_light")
+        light = has_cores_to_itself and small and work.largest_product <= _LIGHT_UP_TO * work.steps_per_update
+        # A light learner keeps to its half of the cores. On the emulators' half, its threads would wait for each other.
+        return Tuning(in_cache, device=_device_with_threads(cpus // 2) if light else None, env_threads=cpus - cpus // 2)
+    if has_cores_to_itself:
+        if work.largest_product < _THREADED_FROM:  # Handing operations this small to other threads costs more.
+            return Tuning(in_cache, device=_device_with_threads(1) if plain else None)
         # Eigen's products are slower on one core than YNNPACK's, but at an MLP's sizes only they use a second.
         return Tuning({"xla_cpu_experimental_ynn_fusion_type": ""} if work.network == "mlp" else {})
     if work.replay_bytes > _LARGE_REPLAY_BYTES:
@@ -85,13 +93,10 @@ def _gpu_options(small: bool) -> dict[str, Any]:
 
 
 @functools.cache
-def _one_thread_device() -> Any:
-    """XLA hands even tiny operations to other threads, which costs more than they do.
-
-    Its thread count is fixed when a client starts, so this is a second client, and the user's JAX keeps its threads.
-    """
+def _device_with_threads(threads: int) -> Any:
+    """XLA fixes its thread count when a client starts, so this is a second client, and the user's keeps its own."""
     users = os.environ.get("PJRT_NPROC")
-    os.environ["PJRT_NPROC"] = "1"
+    os.environ["PJRT_NPROC"] = str(threads)
     try:
         client: Any = xla_client.make_cpu_client(num_devices=1)
         return client.devices()[0]

@@ -86,12 +86,11 @@ class Atari(HostEnv):
     def store(self) -> FrameStore:
         return FrameStore((self._config.frame_size,) * 2, STACK)
 
-    def open(self, seeds: Sequence[int], count: int, *, evaluation: bool, number: int = 0) -> "Emulators":
-        own_seeds = emulator_seeds(seeds, count, evaluation=evaluation, tick=number)
-        config = self._config
-        if machine.on_cpu() and not evaluation and not config.emulator_threads:  # The learner needs the other half.
-            config = config.replace(emulator_threads=-(-machine.usable_cpus() // 2))
-        return Emulators(config, own_seeds, stacked=evaluation)
+    def open(
+        self, seeds: Sequence[int], count: int, *, evaluation: bool, number: int = 0, threads: int | None = None
+    ) -> "Emulators":
+        config = self._config.replace(emulator_threads=self._config.emulator_threads or threads)
+        return Emulators(config, emulator_seeds(seeds, count, evaluation=evaluation, tick=number), stacked=evaluation)
 
     def example_step(self, count: int) -> HostStep:
         frames = Frames(np.zeros((count, *self.store.shape), np.uint8), np.zeros(count, np.int32))

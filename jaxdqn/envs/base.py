@@ -149,8 +149,13 @@ class HostEnv(Env):
     bytes_each: int  # Of host memory.
 
     @abc.abstractmethod
-    def open(self, seeds: Sequence[int], count: int, *, evaluation: bool, number: int = 0) -> Pool:
-        """`count` environments for each run's seed. Another `number` gives other episodes."""
+    def open(
+        self, seeds: Sequence[int], count: int, *, evaluation: bool, number: int = 0, threads: int | None = None
+    ) -> Pool:
+        """`count` environments for each run's seed. Another `number` gives other episodes.
+
+        `threads` is how many CPUs they should use, unless the user has chosen; None is all of them.
+        """
 
     @abc.abstractmethod
     def example_step(self, count: int) -> HostStep:

@@ -61,12 +61,17 @@ def _evaluation_rows(dqn: DQN) -> int:
     return max(dqn.config.eval_episodes, dqn.env.grade_rows)
 
 
+def _pass_bytes(dqn: DQN, rows: int) -> int:
+    """Of one run's network on `rows` observations, with room for copies and gradients of its weights."""
+    return 3 * size_of(dqn.state_shapes.params) + rows * _row_bytes(dqn)
+
+
 def _working_bytes(dqn: DQN) -> int:
     """Of one run's gradients, activations, random numbers and episodes: more than any preset's programs take."""
     config = dqn.config
     rows = max(config.batch_size * dqn.tricks.burst, config.num_envs, _evaluation_rows(dqn), 1024)
     draws = 16 * config.batch_size * (2 * most_updates(config) + config.n_step)
-    return 3 * size_of(dqn.state_shapes.params) + rows * _row_bytes(dqn) + draws
+    return _pass_bytes(dqn, rows) + draws
 
 
 def rough_bytes(dqn: DQN) -> int:
@@ -149,7 +154,7 @@ def _too_large(dqn: DQN, needed: int, free: int, where: str) -> UsageError:
 
 def evaluation_size(dqn: DQN) -> int:
     """How many runs to evaluate at once."""
-    fit = _free_bytes() // (3 * size_of(dqn.state_shapes.params) + _evaluation_rows(dqn) * _row_bytes(dqn))
+    fit = _free_bytes() // _pass_bytes(dqn, _evaluation_rows(dqn))
     if fit == 0:
         raise UsageError(f"eval_episodes {dqn.config.eval_episodes:,} do not fit in memory at once")
     return min(fit, _runs_with_pools(dqn.env, dqn.config.eval_episodes)) if isinstance(dqn.env, HostEnv) else fit

@@ -34,8 +34,8 @@ RENEWABLE: dict[str, tuple[str | None, ...]] = {
 class Runner:
     """Runs in an environment written in JAX. Waves of one size can use one runner, and its compilations, in turn."""
 
-    def __init__(self, dqn: DQN, spread: Spread, stopwatch: Stopwatch, compiler_options: dict[str, Any]) -> None:
-        self.dqn, self.spread, self._stopwatch, self._options = dqn, spread, stopwatch, compiler_options
+    def __init__(self, dqn: DQN, spread: Spread, stopwatch: Stopwatch, chosen: tuning.Tuning) -> None:
+        self.dqn, self.spread, self._stopwatch, self._tuning = dqn, spread, stopwatch, chosen
         self.states: Any = None
         self.tick = 0
         self._init = self._rare_program(lambda _, run, __: (None, dqn.init(jax.random.key(run[0]), run[1])))
@@ -43,7 +43,8 @@ class Runner:
         self._log_point = self._rare_program(lambda _, state, __: (None, _log_point(dqn, state)))
 
     def _program(self, function: RunFunction, *, always_vmap: bool = False) -> Program:
-        return Program(self.spread.over_runs(function, always_vmap=always_vmap), self._stopwatch, self._options)
+        jitted = self.spread.over_runs(function, always_vmap=always_vmap)
+        return Program(jitted, self._stopwatch, self._tuning.compiler_options)
 
     def _rare_program(self, function: RunFunction) -> Program:
         return Program(self.spread.over_runs(function), self._stopwatch)
@@ -52,6 +53,7 @@ class Runner:
         """Starts `runs` afresh, or from their saved `states` at `tick`, in which `RENEWABLE` fields may be None."""
         shapes = self.dqn.state_shapes
         self.prepare(fresh=states is None)
+        self._open_envs(runs, tick)  # While the programs compile.
         if states is None:
             states = self._init(None, self.spread.put_each([_inputs(run) for run in runs]), None)[1]
         elif lost := [
@@ -61,6 +63,9 @@ class Runner:
             hyper = self.spread.put_each([_inputs(run)[1] for run in runs])
             states = states._replace(**renew(None, (states, hyper), None)[1])
         self.states, self.tick = jax.block_until_ready(states), tick
+
+    def _open_envs(self, runs: Sequence[Run], tick: int) -> None:
+        """Those written in JAX are part of the states."""
 
     def advance(self, ticks: int) -> None:
         self.states = jax.block_until_ready(self._advance(self.states, None, np.int32(ticks))[0])
@@ -114,8 +119,8 @@ def _with_observations(state: TrainState, observations: Any) -> TrainState:
 class HostRunner(Runner):
     """Runs in an environment on the host, which takes its next step while the device learns from the last."""
 
-    def __init__(self, dqn: DQN, spread: Spread, stopwatch: Stopwatch, compiler_options: dict[str, Any]) -> None:
-        super().__init__(dqn, spread, stopwatch, compiler_options)
+    def __init__(self, dqn: DQN, spread: Spread, stopwatch: Stopwatch, chosen: tuning.Tuning) -> None:
+        super().__init__(dqn, spread, stopwatch, chosen)
         self.pool: Any = None
         # Without vmap, jax 0.10 would copy a lone run's frames at every tick.
         self._observe = self._program(lambda state, step, _: host.observe(dqn, state, step), always_vmap=True)
@@ -130,11 +135,12 @@ class HostRunner(Runner):
 
         return self._program(call)
 
-    def start(self, runs: Sequence[Run], states: TrainState | None = None, tick: int = 0) -> None:
-        self.prepare(fresh=states is None)  # So that it compiles while the environments open.
+    def _open_envs(self, runs: Sequence[Run], tick: int) -> None:
         env: Any = self.dqn.env
-        seeds = [run.seed for run in self.spread.local(runs)]
-        self.pool = env.open(seeds, self.dqn.config.num_envs, evaluation=False, number=tick)
+        seeds, count = [run.seed for run in self.spread.local(runs)], self.dqn.config.num_envs
+        self.pool = env.open(seeds, count, evaluation=False, number=tick, threads=self._tuning.env_threads)
+
+    def start(self, runs: Sequence[Run], states: TrainState | None = None, tick: int = 0) -> None:
         super().start(runs, states, tick)
         episodes = self.states.episodes  # Games under way at a stop are lost with their environments.
         fresh = self.spread.put_each([np.zeros(episodes.running.shape[1:], np.float32)] * len(runs))
@@ -189,6 +195,7 @@ def make_runner(dqn: DQN, runs: int, stopwatch: Stopwatch, *, only_run: bool, de
     own = [name for name in PIECES if name != "agent" and is_piece(getattr(config, name))]
     work = tuning.Workload(
         largest_product=config.batch_size * max(leaf.size for leaf in jax.tree.leaves(shapes.params)),
+        steps_per_update=config.steps_per_update,
         replay_bytes=size_of(shapes.replay),
         network=config.network,
         built_in=not own,
@@ -198,4 +205,4 @@ def make_runner(dqn: DQN, runs: int, stopwatch: Stopwatch, *, only_run: bool, de
     chosen = tuning.tune(work)
     tuning.keep_freed_memory()
     spread = Spread(runs, on_host=on_host, per_turn=chosen.per_turn, device=device or chosen.device)
-    return (HostRunner if on_host else Runner)(dqn, spread, stopwatch, chosen.compiler_options)
+    return (HostRunner if on_host else Runner)(dqn, spread, stopwatch, chosen)

@@ -52,6 +52,7 @@ class Program:
         self._jitted, self._stopwatch = jitted, stopwatch
         self._options = tuning.compiler_options(compiler_options)
         self._compiling: Future[Any] | None = None
+        self._executable: Any = None
 
     def prepare(self, *arguments: Any) -> Future[Any]:
         """Traces it now, and leaves XLA's part to another thread. Shapes will do as `arguments`."""
@@ -62,9 +63,10 @@ class Program:
 
     def compile(self, *arguments: Any) -> Any:
         """The executable."""
-        compiling = self.prepare(*arguments)
-        with self._stopwatch.timing("compile"):
-            return compiling.result()
+        if self._executable is None:
+            with self._stopwatch.timing("compile"):
+                self._executable = self.prepare(*arguments).result()
+        return self._executable
 
     def __call__(self, *arguments: Any) -> Any:
         return self.compile(*arguments)(*arguments)
