@@ -6,6 +6,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxdqn import layers
@@ -22,9 +23,11 @@ IMPALA_STAGES = (16, 32, 32)  # Filters.
 FIXED_HIDDEN = {"linear": (), "atari2013": (256,), "atari2015": (512,), "impala": (256,)}
 _HE_GAIN = 6**0.5  # Over the layers' own spread.
 _QUICK_OUTPUT_SPREAD = 0.02
-_QUICK_SLOWING = 4  # At the rate that suits the torso, the top layers' noise would drown the gaps between actions.
+# Of the first dense layer and of the rest. At the convolutions' rate, their noise would drown the gaps between actions.
+_QUICK_SLOWING = 2, 8
 _BLOCKS = 21  # Along a side of a frame, for the first convolution.
-_DIFFERENCE_GAIN = 8  # Few pixels change between frames, and at small sizes only faintly.
+_DIFFERENCES_SCALE = 2 / 255
+_CHANGE_GAIN = 4  # Few pixels change between frames, and at small sizes only faintly. The scenery would drown them.
 
 
 def dueling_q(value: Array, advantages: Array) -> Array:
@@ -33,12 +36,13 @@ def dueling_q(value: Array, advantages: Array) -> Array:
 
 
 def frame_differences(stacks: Array) -> Array:
-    """Each frame less the next, and the newest less its own mean: uint8 (batch, stack, height, width) -> int16."""
+    """4 times each frame less the next, and the newest less its mean: uint8 (batch, stack, height, width) -> int16."""
     frames = materialize(stacks).reshape(*stacks.shape[:2], -1).astype(jnp.int16)
     newest = frames[:, -1:]
     mean = (newest.sum(-1, jnp.int32, keepdims=True) // newest.shape[-1]).astype(jnp.int16)
     later = jnp.concatenate([frames[:, 1:], jnp.broadcast_to(mean, newest.shape)], 1)
-    return materialize(frames - later).reshape(stacks.shape)
+    gains = np.int16([_CHANGE_GAIN] * (stacks.shape[1] - 1) + [1])
+    return materialize((frames - later) * gains[None, :, None]).reshape(stacks.shape)
 
 
 class QNetwork(nn.Module):
@@ -53,7 +57,7 @@ class QNetwork(nn.Module):
             (batch, height, width, channels).
         differences: The network sees their `frame_differences`.
         quick_start: For short runs at high rates. The convolutions have He's gain, the dense layers are normalised, and
-            the outputs start near 0. Under Adam, the layers after the first dense one learn at a quarter of the rate.
+            the outputs start near 0. Under Adam, the first dense layer learns at 1/2 the rate, and the rest at 1/8.
         bounds: The lowest and the highest value of each number in an observation, which are mapped to -1 and 1.
         dtype, forward_mode: As for `layers.Dense`.
     """
@@ -81,20 +85,20 @@ class QNetwork(nn.Module):
             obs = (obs - low) * (2 / (high - low)) - 1
         scale = 1 / 255 if self.frames else 1.0
         if self.differences:
-            obs, scale = frame_differences(obs), scale * _DIFFERENCE_GAIN
+            obs, scale = frame_differences(obs), _DIFFERENCES_SCALE
         if self.convolutions or self.stages:
             x = self._torso(obs, scale).reshape(len(obs), -1)
         else:
             x = jnp.concatenate([leaf.astype(self.dtype).reshape(len(leaf), -1) for leaf in jax.tree.leaves(obs)], -1)
             x = x * scale if self.frames else x
         # Adam's steps have one size, so a layer with larger weights and the same outputs changes more slowly.
-        slowing = _QUICK_SLOWING if self.quick_start else 1
+        first, later = _QUICK_SLOWING if self.quick_start else (1, 1)
         for number, width in enumerate(self.hidden):
-            x = dense(x, width, f"hidden_{number}", slowing if number else 1)
+            x = dense(x, width, f"hidden_{number}", later if number else first)
             x = self._activate(x, normalize=self.quick_start)
-        spread = _QUICK_OUTPUT_SPREAD * slowing if self.quick_start else 1
+        spread = _QUICK_OUTPUT_SPREAD * later if self.quick_start else 1
         outputs = dense(x, self.num_actions + self.dueling, "output", spread)
-        outputs = outputs / slowing if self.quick_start else outputs
+        outputs = outputs / later if self.quick_start else outputs
         return dueling_q(outputs[:, 0], outputs[:, 1:]) if self.dueling else outputs
 
     @nn.nowrap
