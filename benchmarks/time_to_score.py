@@ -64,7 +64,11 @@ def main() -> None:
     for seed in (seed for seed in options.seeds if (options.arguments, seed) not in done):
         with tempfile.TemporaryDirectory() as scratch:
             out = Path(options.keep or scratch, str(seed))
-            row = {"arguments": options.arguments, "seed": seed, "seconds": round(train(options.arguments, seed, out), 1)}
+            row = {
+                "arguments": options.arguments,
+                "seed": seed,
+                "seconds": round(train(options.arguments, seed, out), 1),
+            }
             with options.save.open("a") as file:
                 print(json.dumps(row | describe(jaxdqn.load(out))), file=file)
 

@@ -23,11 +23,10 @@ IMPALA_STAGES = (16, 32, 32)  # Filters.
 FIXED_HIDDEN = {"linear": (), "atari2013": (256,), "atari2015": (512,), "impala": (256,)}
 _HE_GAIN = 6**0.5  # Over the layers' own spread.
 _QUICK_OUTPUT_SPREAD = 0.02
-# Of the first dense layer and of the rest. At the convolutions' rate, their noise would drown the gaps between actions.
-_QUICK_SLOWING = 2, 8
+_QUICK_SLOWING = 4  # At the rate that suits the torso, the top layers' noise would drown the gaps between actions.
 _BLOCKS = 21  # Along a side of a frame, for the first convolution.
-_DIFFERENCES_SCALE = 2 / 255
-_CHANGE_GAIN = 4  # Few pixels change between frames, and at small sizes only faintly. The scenery would drown them.
+_DIFFERENCES_SCALE = 4 / 255
+_CHANGE_GAIN = 2  # Few pixels change between frames, and at small sizes only faintly. The scenery would drown them.
 
 
 def dueling_q(value: Array, advantages: Array) -> Array:
@@ -36,7 +35,7 @@ def dueling_q(value: Array, advantages: Array) -> Array:
 
 
 def frame_differences(stacks: Array) -> Array:
-    """4 times each frame less the next, and the newest less its mean: uint8 (batch, stack, height, width) -> int16."""
+    """Twice each frame less the next, and the newest less its mean: uint8 (batch, stack, height, width) -> int16."""
     frames = materialize(stacks).reshape(*stacks.shape[:2], -1).astype(jnp.int16)
     newest = frames[:, -1:]
     mean = (newest.sum(-1, jnp.int32, keepdims=True) // newest.shape[-1]).astype(jnp.int16)
@@ -57,7 +56,7 @@ class QNetwork(nn.Module):
             (batch, height, width, channels).
         differences: The network sees their `frame_differences`.
         quick_start: For short runs at high rates. The convolutions have He's gain, the dense layers are normalised, and
-            the outputs start near 0. Under Adam, the first dense layer learns at 1/2 the rate, and the rest at 1/8.
+            the outputs start near 0. Under Adam, the layers after the first dense one learn at a quarter of the rate.
         bounds: The lowest and the highest value of each number in an observation, which are mapped to -1 and 1.
         dtype, forward_mode: As for `layers.Dense`.
     """
@@ -92,13 +91,13 @@ class QNetwork(nn.Module):
             x = jnp.concatenate([leaf.astype(self.dtype).reshape(len(leaf), -1) for leaf in jax.tree.leaves(obs)], -1)
             x = x * scale if self.frames else x
         # Adam's steps have one size, so a layer with larger weights and the same outputs changes more slowly.
-        first, later = _QUICK_SLOWING if self.quick_start else (1, 1)
+        slowing = _QUICK_SLOWING if self.quick_start else 1
         for number, width in enumerate(self.hidden):
-            x = dense(x, width, f"hidden_{number}", later if number else first)
+            x = dense(x, width, f"hidden_{number}", slowing if number else 1)
             x = self._activate(x, normalize=self.quick_start)
-        spread = _QUICK_OUTPUT_SPREAD * later if self.quick_start else 1
+        spread = _QUICK_OUTPUT_SPREAD * slowing if self.quick_start else 1
         outputs = dense(x, self.num_actions + self.dueling, "output", spread)
-        outputs = outputs / later if self.quick_start else outputs
+        outputs = outputs / slowing if self.quick_start else outputs
         return dueling_q(outputs[:, 0], outputs[:, 1:]) if self.dueling else outputs
 
     @nn.nowrap

@@ -67,13 +67,18 @@ def random_bits(key: Array, batch_size: int) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class ReplayBuffer:
-    """Pure functions over a `Replay`. `capacity` is in transitions and rounds up to a multiple of `num_envs`."""
+    """Pure functions over a `Replay`. `capacity` is in transitions and rounds up to a multiple of `num_envs`.
+
+    With `n_step_end`, windows shrink from `n_step` to that, in a straight line over the first `n_step_steps` added.
+    """
 
     store: ObservationStore
     capacity: int
     num_envs: int = 1
     n_step: int = 1
     prioritized: bool = False
+    n_step_end: int | None = None
+    n_step_steps: int = 1
 
     @property
     def ticks_kept(self) -> int:
@@ -134,17 +139,14 @@ class ReplayBuffer:
     def gather(self, replay: Replay, index: Array, gamma: ArrayLike) -> Batch:
         """The transitions in rows `index` (batch,). An n-step window stops at an ending or the newest row."""
         tick, env = self._locate(replay, index)
-        window = tick[None] + jnp.arange(self.n_step)[:, None]
+        ahead = jnp.arange(self.n_step)[:, None]
+        window = tick[None] + ahead
         rows = self.row(window, env[None]) if self.n_step > 1 else index[None]
         actions, rewards, flags = jnp.unstack(read_rows(replay.steps, rows), axis=-1)
         # A reset step with no ending before it marks a game abandoned when its run was stopped.
         abandoned = jnp.roll(flags, -1, 0) == _SKIP
-        reward, discount, length = n_step_return(
-            rewards,
-            terminated=flags == _TERMINATED,
-            last=(flags != 0) | abandoned | (window >= replay.ticks - 1),
-            gamma=gamma,
-        )
+        last = (flags != 0) | abandoned | (window >= replay.ticks - 1) | (ahead + 1 >= self.window_length(replay))
+        reward, discount, length = n_step_return(rewards, terminated=flags == _TERMINATED, last=last, gamma=gamma)
         last_row = self.row(tick + length - 1, env) if self.n_step > 1 else index
         return Batch(
             obs=self.obs(replay, index),
@@ -156,6 +158,13 @@ class ReplayBuffer:
             row=index,
             last_row=last_row,
         )
+
+    def window_length(self, replay: Replay) -> Array | int:
+        """The most steps that a return sums now."""
+        if self.n_step_end is None:
+            return self.n_step
+        progress = jnp.minimum(replay.ticks.astype(jnp.float32) * self.num_envs / self.n_step_steps, 1)
+        return jnp.round(self.n_step + (self.n_step_end - self.n_step) * progress).astype(jnp.int32)
 
     def obs(self, replay: Replay, index: Array) -> Any:
         """The observations before the steps in rows `index` (batch,)."""

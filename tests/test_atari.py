@@ -338,10 +338,11 @@ def test_the_fast_preset_sweeps_on_small_frames_and_its_agents_open(tmp_path):
     ("changes", "cause"),
     [
         ({"frame_size": 64}, "21 divides"),
+        ({"n_step": 2, "n_step_end": 3}, "cannot fall"),
         ({"network": "linear", "torso_width": 2}, "needs convolutions"),
         ({"network": "mine:Net", "frame_differences": True}, "built-in networks only"),
     ],
 )
-def test_a_setting_that_the_network_cannot_follow_is_refused(changes, cause):
+def test_a_setting_that_cannot_be_followed_is_refused(changes, cause):
     with pytest.raises(jaxdqn.UsageError, match=cause):
         small(**changes)

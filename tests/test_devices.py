@@ -69,6 +69,15 @@ def test_a_run_in_a_later_turn_matches_that_run_alone():
     assert_same(among.params(34), alone.params(0), 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("preset", "runs", "apart"), [("atari-fast", 1, True), ("atari-fast", 2, False), ("atari", 1, False)]
+)
+def test_only_a_light_lone_learner_keeps_off_the_emulators_cores(preset, runs, apart):
+    runner = runners.make_runner(jaxdqn.DQN(jaxdqn.preset(preset)), runs, Stopwatch(), only_run=runs == 1)
+    [device] = runner.spread.sharding.device_set
+    assert (device.client is not jax.devices()[0].client) == apart
+
+
 @pytest.mark.parametrize("users", [None, "7"])
 def test_a_small_lone_run_leaves_the_users_jax_and_environment_alone(users, monkeypatch):
     monkeypatch.setenv("PJRT_NPROC", users) if users else monkeypatch.delenv("PJRT_NPROC", raising=False)

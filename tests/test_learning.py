@@ -49,6 +49,7 @@ SWITCHES = {
     "bfloat16": ({"precision": "bfloat16"}, OPTIMAL),
     # Two steps hold the random second action's mean reward, and not the best one's.
     "n_step": ({"n_step": 2, "replay_capacity": 8000}, [[0 + 0.5 * 0.5, 1 + 0.5 * 0.5], [2, -1]]),
+    "n_step_end": ({"n_step": 2, "n_step_end": 1, "n_step_steps": 4000}, OPTIMAL),
     "munchausen": (
         dict(munchausen=True, munchausen_temperature=1, munchausen_scale=0.5),
         munchausen_values(1, 0.5),
@@ -64,7 +65,7 @@ def trained(dqn):
 def test_each_switch_alone_learns_the_exact_values(changes, values):
     config = tiny(steps=8000, gamma=0.5, epsilon=1, learning_rate=0.01, learning_rate_decay="linear", **changes)
     dqn = jaxdqn.DQN(config, env=TwoChoices())
-    assert_same(dqn.q_values(trained(dqn), jnp.eye(2)), np.array(values), 0.06 if "n_step" in changes else 0.02)
+    assert_same(dqn.q_values(trained(dqn), jnp.eye(2)), np.array(values), 0.06 if config.n_step > 1 else 0.02)
 
 
 class WhichWay(Counter):

@@ -80,7 +80,7 @@ def test_max_pool_and_its_gradient_are_those_of_xla():
 
 def test_frame_differences_by_hand():
     stacks = np.array([[[[0, 255]], [[255, 5]], [[10, 30]]]], np.uint8)
-    assert networks.frame_differences(stacks).tolist() == [[[[-1020, 1000]], [[980, -100]], [[-10, 10]]]]
+    assert networks.frame_differences(stacks).tolist() == [[[[-510, 500]], [[490, -50]], [[-10, 10]]]]
 
 
 def test_a_network_has_forward_and_second_derivatives_under_vmap():
