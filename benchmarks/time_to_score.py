@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,7 @@ import numpy as np
 
 import jaxdqn
 from jaxdqn.backend import machine
+from jaxdqn.experiment.files import free_name
 from jaxdqn.experiment.folder import Folder
 
 
@@ -40,11 +42,9 @@ def train(arguments: str, seed: int, out: Path) -> float:
 def describe(result: jaxdqn.Result) -> dict[str, Any]:
     summary, (steps, (returns,)) = result.summary(), result.curve("return")
     measured = np.isfinite(returns)
-    commit = subprocess.run(["git", "describe", "--always", "--dirty"], capture_output=True, text=True).stdout.strip()
     return {
         "score": result.runs[0]["score"],
         "env_steps": summary["env_steps"],
-        "commit": commit,
         "jax": summary["versions"]["jax"],
         "device": summary["device"],
         "cpus": machine.usable_cpus(),
@@ -57,20 +57,23 @@ def main() -> None:
     parser.add_argument("arguments", help="of jaxdqn train, in quotes")
     parser.add_argument("--seeds", nargs="+", type=int, required=True)
     parser.add_argument("--save", type=Path, required=True)
-    parser.add_argument("--keep", type=Path, help="a folder to keep the experiments in, each under its seed")
+    parser.add_argument("--keep", type=Path, help="a folder to move the finished experiments into")
     options = parser.parse_args()
+    if {"--seeds", "--sweep"} & set(shlex.split(options.arguments)):
+        parser.error("the arguments must describe one run")
+    git = ["git", "-C", Path(jaxdqn.__file__).parent, "describe", "--always", "--dirty"]
+    commit = subprocess.run(git, capture_output=True, text=True).stdout.strip()
     options.save.touch()
     done = {(row["arguments"], row["seed"]) for row in map(json.loads, options.save.read_text().splitlines())}
     for seed in (seed for seed in options.seeds if (options.arguments, seed) not in done):
         with tempfile.TemporaryDirectory() as scratch:
-            out = Path(options.keep or scratch, str(seed))
-            row = {
-                "arguments": options.arguments,
-                "seed": seed,
-                "seconds": round(train(options.arguments, seed, out), 1),
-            }
+            out = Path(scratch, str(seed))
+            row = {"arguments": options.arguments, "seed": seed, "commit": commit}
+            row["seconds"] = round(train(options.arguments, seed, out), 1)
             with options.save.open("a") as file:
                 print(json.dumps(row | describe(jaxdqn.load(out))), file=file)
+            if options.keep:
+                shutil.move(out, free_name(options.keep / out.name))
 
 
 if __name__ == "__main__":

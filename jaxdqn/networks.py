@@ -35,12 +35,12 @@ def dueling_q(value: Array, advantages: Array) -> Array:
 
 
 def frame_differences(stacks: Array) -> Array:
-    """Twice each frame less the next, and the newest less its mean: uint8 (batch, stack, height, width) -> int16."""
+    """2 (frame - next frame), and the newest less its mean: uint8 (batch, stack, height, width) -> int16."""
     frames = materialize(stacks).reshape(*stacks.shape[:2], -1).astype(jnp.int16)
     newest = frames[:, -1:]
     mean = (newest.sum(-1, jnp.int32, keepdims=True) // newest.shape[-1]).astype(jnp.int16)
     later = jnp.concatenate([frames[:, 1:], jnp.broadcast_to(mean, newest.shape)], 1)
-    gains = np.int16([_CHANGE_GAIN] * (stacks.shape[1] - 1) + [1])
+    gains = np.array([_CHANGE_GAIN] * (stacks.shape[1] - 1) + [1], np.int16)
     return materialize((frames - later) * gains[None, :, None]).reshape(stacks.shape)
 
 

@@ -69,7 +69,8 @@ def random_bits(key: Array, batch_size: int) -> Array:
 class ReplayBuffer:
     """Pure functions over a `Replay`. `capacity` is in transitions and rounds up to a multiple of `num_envs`.
 
-    With `n_step_end`, windows shrink from `n_step` to that, in a straight line over the first `n_step_steps` added.
+    With `shrinking`, a pair (length, steps), windows longer than that length fall to it in a straight line, while that
+    many transitions are added.
     """
 
     store: ObservationStore
@@ -77,8 +78,7 @@ class ReplayBuffer:
     num_envs: int = 1
     n_step: int = 1
     prioritized: bool = False
-    n_step_end: int | None = None
-    n_step_steps: int = 1
+    shrinking: tuple[int, int] | None = None
 
     @property
     def ticks_kept(self) -> int:
@@ -161,10 +161,11 @@ class ReplayBuffer:
 
     def window_length(self, replay: Replay) -> Array | int:
         """The most steps that a return sums now."""
-        if self.n_step_end is None:
+        if self.shrinking is None:
             return self.n_step
-        progress = jnp.minimum(replay.ticks.astype(jnp.float32) * self.num_envs / self.n_step_steps, 1)
-        return jnp.round(self.n_step + (self.n_step_end - self.n_step) * progress).astype(jnp.int32)
+        length, steps = self.shrinking
+        progress = jnp.minimum(replay.ticks.astype(jnp.float32) * self.num_envs / steps, 1)
+        return jnp.round(self.n_step - max(self.n_step - length, 0) * progress).astype(jnp.int32)
 
     def obs(self, replay: Replay, index: Array) -> Any:
         """The observations before the steps in rows `index` (batch,)."""

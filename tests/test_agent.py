@@ -130,6 +130,12 @@ def test_no_update_or_sync_is_skipped(changes, updates, syncs):
     assert (state.opt_state[0].count, curves["updates"][-1], state.target_syncs) == (updates, updates, syncs)
 
 
+@pytest.mark.parametrize(("n_step", "halfway"), [(9, 6), (2, 2)])
+def test_only_a_longer_window_falls_to_n_step_end(n_step, halfway):
+    dqn = jaxdqn.DQN(tiny(n_step=n_step, n_step_end=3, n_step_steps=80))
+    assert dqn.buffer.window_length(dqn.state_shapes.at_tick(jnp.int32(10)).replay) == halfway
+
+
 def test_step_and_advance_agree_and_the_target_is_frozen_between_syncs():
     dqn = jaxdqn.DQN(tiny(learning_starts=0))
     states, step = [jax.jit(dqn.init)(KEYS[0])], jax.jit(dqn.step)

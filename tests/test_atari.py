@@ -4,6 +4,7 @@ import collections
 import gc
 import subprocess
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -259,6 +260,15 @@ def test_bad_actions_never_reach_envpool(actions):
     emulators.close()
 
 
+@pytest.mark.parametrize(("chosen", "threads"), [(None, 2), (3, 3)])
+def test_emulators_leave_half_of_a_cpus_cores_to_the_learner_unless_told(chosen, threads, monkeypatch):
+    monkeypatch.setattr(atari.machine, "usable_cpus", lambda: 4)
+    runner = runners.make_runner(jaxdqn.DQN(small(emulator_threads=chosen)), 1, Stopwatch(), only_run=True)
+    runner._open_envs([types.SimpleNamespace(seed=0)], 0)
+    assert runner.pool._pool.config["num_threads"] == threads
+    runner.close()
+
+
 def test_a_million_steps_take_7_gb():
     replay = jaxdqn.DQN(jaxdqn.preset("atari")).state_shapes.replay
     assert 7.0e9 < sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(replay)) < 7.1e9
@@ -338,11 +348,10 @@ def test_the_fast_preset_sweeps_on_small_frames_and_its_agents_open(tmp_path):
     ("changes", "cause"),
     [
         ({"frame_size": 64}, "21 divides"),
-        ({"n_step": 2, "n_step_end": 3}, "cannot fall"),
         ({"network": "linear", "torso_width": 2}, "needs convolutions"),
         ({"network": "mine:Net", "frame_differences": True}, "built-in networks only"),
     ],
 )
-def test_a_setting_that_cannot_be_followed_is_refused(changes, cause):
+def test_a_setting_that_the_network_cannot_follow_is_refused(changes, cause):
     with pytest.raises(jaxdqn.UsageError, match=cause):
         small(**changes)

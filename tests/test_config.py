@@ -58,6 +58,7 @@ def request(*words):
         ("ablate gridworld --double", "the replay-only cell: double needs"),
         ("ablate cartpole --env helpers:Counter CartPole-v1", "cannot share an ablation"),
         ("train gridworld --sweep priority_exponent=0.4,0.6", "changes nothing without prioritized"),
+        ("train gridworld --n-step 3 --sweep n_step_steps=10,20", "changes nothing without n_step_end"),
         ("train gridworld --extra score=1 --sweep score=1,2", "two columns"),
         ("train --config /dev/null", "a preset or an env"),
         ("resume missing", "no such folder"),

@@ -165,6 +165,25 @@ def test_impala_is_wired_as_in_its_paper():
     assert_same(jax.jit(network.apply)({"params": params}, images), jax.jit(by_hand)(images), 1e-6)
 
 
+def test_atari_light_by_hand():
+    """Saved weights mean what these gains make of them."""
+    network = networks.make_network("atari_light", 2, (8, 8), frame_size=42, differences=True)
+    frames = np.random.default_rng(0).integers(256, size=(2, 4, 42, 42), dtype=np.uint8)
+    params = jax.jit(network.init)(KEY, frames)["params"]
+
+    def by_hand(frames):
+        x = networks.frame_differences(frames).transpose(0, 2, 3, 1) * (4 / 255)
+        for name, filters in (("conv_0", 16), ("conv_1", 32)):
+            x = jax.nn.relu(layers.Conv(filters, 4, 2).apply({"params": params[name]}, 6**0.5 * x))
+        for name in ("hidden_0", "hidden_1"):
+            x = x.reshape(2, -1) @ params[name]["kernel"] + params[name]["bias"]
+            x = jax.nn.relu(jax.nn.standardize(x, epsilon=1e-6))
+        return (x @ params["output"]["kernel"] + params["output"]["bias"]) / 4
+
+    assert_same(jax.jit(network.apply)({"params": params}, frames), jax.jit(by_hand)(frames), 1e-6)
+    assert 3 < np.abs(params["hidden_1"]["kernel"]).max() * 8**0.5 <= 4
+
+
 def test_dense_takes_any_number_of_leading_axes():
     x, params = np.arange(24.0).reshape(2, 3, 4), {"kernel": np.eye(4), "bias": np.ones(4)}
     assert_same(layers.Dense(4).apply({"params": params}, x), x + 1)

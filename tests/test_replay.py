@@ -73,7 +73,7 @@ def test_n_step_returns_match_a_plain_python_buffer(kinds, n_step):
 
 @pytest.mark.parametrize(("ticks", "length"), [(5, 4), (10, 3), (15, 2), (20, 2)])
 def test_windows_shrink_in_a_straight_line_and_then_hold(ticks, length):
-    buffer = ReplayBuffer(IDS, 40, 2, n_step=5, n_step_end=2, n_step_steps=30)
+    buffer = ReplayBuffer(IDS, 40, 2, n_step=5, shrinking=(2, 30))
     batch = buffer.gather(plain(buffer, ticks), jnp.array([0]), 0.5)
     reward = sum(0.5**step * 2 * step for step in range(length))
     assert (batch.reward[0], batch.discount[0], batch.next_obs[0]) == (reward, 0.5**length, 1000 + 2 * (length - 1))

@@ -34,8 +34,10 @@ class Agent:
         self.optimizer = build.make_optimizer(config, pieces.get("optimizer"))
         self.target_update = build.make_target_update(config, pieces.get("target_update"))
         capacity = config.replay_capacity if config.replay else config.batch_size
-        sizes, shrinking = (capacity, config.num_envs, config.n_step), (config.n_step_end, config.n_step_steps)
-        self.buffer = ReplayBuffer(self.env.store, *sizes, config.prioritized, *shrinking)
+        shrinking = (config.n_step_end, config.n_step_steps) if config.n_step_end else None
+        self.buffer = ReplayBuffer(
+            self.env.store, capacity, config.num_envs, config.n_step, config.prioritized, shrinking
+        )
 
     def step(self, state: TrainState) -> tuple[TrainState, dict[str, Array]]:
         """One tick: every environment steps once, then come the updates and the sync that are due. Scalar metrics."""

@@ -63,7 +63,7 @@ def tune(work: Workload) -> Tuning:
     if work.on_host:  # No turns: one copies its states in and out, which such short calls cannot afford.
         small = plain or (work.built_in and work.network == "atari_light")
         light = has_cores_to_itself and small and work.largest_product <= _LIGHT_UP_TO * work.steps_per_update
-        # A light learner keeps to its half of the cores. On the emulators' half, its threads would wait for each other.
+        # A light learner gets threads for half the cores. More would wait for those that the emulators hold up.
         return Tuning(in_cache, device=_device_with_threads(cpus // 2) if light else None, env_threads=cpus - cpus // 2)
     if has_cores_to_itself:
         if work.largest_product < _THREADED_FROM:  # Handing operations this small to other threads costs more.
@@ -96,7 +96,7 @@ def _gpu_options(small: bool) -> dict[str, Any]:
 def _device_with_threads(threads: int) -> Any:
     """XLA fixes its thread count when a client starts, so this is a second client, and the user's keeps its own."""
     users = os.environ.get("PJRT_NPROC")
-    os.environ["PJRT_NPROC"] = str(threads)
+    os.environ["PJRT_NPROC"] = str(min(threads, int(users or threads)))
     try:
         client: Any = xla_client.make_cpu_client(num_devices=1)
         return client.devices()[0]

@@ -82,7 +82,7 @@ class Config:
     double: bool = setting(False, "the online network picks the next action, the target network values it")
     dueling: bool = setting(False, "split the output into a state value and advantages")
     n_step: int = setting(1, "rewards summed before bootstrapping", low=1, high=1000)
-    n_step_end: int | None = setting(None, "n_step falls to this, in a straight line; none holds it", low=1, high=1000)
+    n_step_end: int | None = setting(None, "a longer n_step falls to this, in a straight line", low=1, high=1000)
     n_step_steps: int = setting(400_000, "n_step_end: steps from the start over which it falls", **_STEPS)
     prioritized: bool = setting(False, "draw transitions in proportion to their TD error")
     priority_exponent: float = setting(0.6, "prioritized: power of the TD error", **_SHARE, traced=True)
@@ -237,10 +237,6 @@ class Config:
             raise UsageError("target_update needs target_network: there is nothing to sync")
         if self.prioritized and not self.replay:
             raise UsageError("prioritized needs replay: without a buffer there is nothing to choose from")
-        if (self.n_step_end or 1) > self.n_step:
-            raise UsageError(
-                f"n_step {self.n_step} cannot fall to n_step_end {self.n_step_end}; lower that, or give none"
-            )
         if self.layer_norm and self.network == "linear":
             raise UsageError("layer_norm needs hidden layers, and network is linear")
         if self.network in ATARI_NETWORKS and self.frame_size % 21:
