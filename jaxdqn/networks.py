@@ -1,7 +1,7 @@
 """Q-networks: linear, MLP, convolutional and Impala, as one flax module."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -21,12 +21,19 @@ CONVOLUTIONS = {
 }
 IMPALA_STAGES = (16, 32, 32)  # Filters.
 FIXED_HIDDEN = {"linear": (), "atari2013": (256,), "atari2015": (512,), "impala": (256,)}
-_HE_GAIN = 6**0.5  # Over the layers' own spread.
-_QUICK_OUTPUT_SPREAD = 0.02
-_QUICK_SLOWING = 4  # At the rate that suits the torso, the top layers' noise would drown the gaps between actions.
 _BLOCKS = 21  # Along a side of a frame, for the first convolution.
 _DIFFERENCES_SCALE = 4 / 255
 _CHANGE_GAIN = 2  # Few pixels change between frames, and at small sizes only faintly. The scenery would drown them.
+
+
+class _Gains(NamedTuple):
+    convolutions: float = 1.0
+    output_spread: float = 1.0
+    slowing: float = 1.0  # Adam's steps have one size, so a layer with larger weights and the same outputs is slower.
+
+
+# He's gain. At the rate that suits the torso, the top layers' noise would drown the gaps between actions.
+_QUICK_GAINS = _Gains(convolutions=6**0.5, output_spread=0.02, slowing=4)
 
 
 def dueling_q(value: Array, advantages: Array) -> Array:
@@ -79,6 +86,7 @@ class QNetwork(nn.Module):
         def dense(x: Array, features: int, name: str, spread: float = 1.0) -> Array:
             return layers.Dense(features, spread, self.dtype, self.forward_mode, name=name)(x)
 
+        gains = _QUICK_GAINS if self.quick_start else _Gains()
         if self.bounds is not None:
             low, high = (jnp.array(end, jnp.float32).reshape(1, *obs.shape[1:]) for end in self.bounds)
             obs = (obs - low) * (2 / (high - low)) - 1
@@ -86,27 +94,23 @@ class QNetwork(nn.Module):
         if self.differences:
             obs, scale = frame_differences(obs), _DIFFERENCES_SCALE
         if self.convolutions or self.stages:
-            x = self._torso(obs, scale).reshape(len(obs), -1)
+            x = self._torso(obs, scale, gains.convolutions).reshape(len(obs), -1)
         else:
             x = jnp.concatenate([leaf.astype(self.dtype).reshape(len(leaf), -1) for leaf in jax.tree.leaves(obs)], -1)
             x = x * scale if self.frames else x
-        # Adam's steps have one size, so a layer with larger weights and the same outputs changes more slowly.
-        slowing = _QUICK_SLOWING if self.quick_start else 1
         for number, width in enumerate(self.hidden):
-            x = dense(x, width, f"hidden_{number}", slowing if number else 1)
+            x = dense(x, width, f"hidden_{number}", gains.slowing if number else 1)
             x = self._activate(x, normalize=self.quick_start)
-        spread = _QUICK_OUTPUT_SPREAD * slowing if self.quick_start else 1
-        outputs = dense(x, self.num_actions + self.dueling, "output", spread)
-        outputs = outputs / slowing if self.quick_start else outputs
+        outputs = dense(x, self.num_actions + self.dueling, "output", gains.output_spread * gains.slowing)
+        outputs /= gains.slowing
         return dueling_q(outputs[:, 0], outputs[:, 1:]) if self.dueling else outputs
 
     @nn.nowrap
-    def _torso(self, images: Array, scale: float) -> Array:
+    def _torso(self, images: Array, scale: float, gain: float) -> Array:
         def conv(x: Array, name: str, features: int, size: int = 3, stride: int = 1, padding: int = 0) -> Array:
             first = x is images
-            gain = (_HE_GAIN if self.quick_start else 1.0) * (scale if first else 1.0)
             shape = features, size, stride, padding, first and self.frames
-            return layers.Conv(*shape, gain, self.dtype, self.forward_mode, name=name)(x)
+            return layers.Conv(*shape, gain * (scale if first else 1.0), self.dtype, self.forward_mode, name=name)(x)
 
         x = images
         for number, sizes in enumerate(self.convolutions):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -69,8 +70,8 @@ def random_bits(key: Array, batch_size: int) -> Array:
 class ReplayBuffer:
     """Pure functions over a `Replay`. `capacity` is in transitions and rounds up to a multiple of `num_envs`.
 
-    With `shrinking`, a pair (length, steps), windows longer than that length fall to it in a straight line, while that
-    many transitions are added.
+    With `shrinking`, a pair (length, steps), windows fall from `n_step` to that length in a straight line, while that
+    many transitions are added. With a `share` below 1, only that newest share of all the ticks added is drawn from.
     """
 
     store: ObservationStore
@@ -79,6 +80,7 @@ class ReplayBuffer:
     n_step: int = 1
     prioritized: bool = False
     shrinking: tuple[int, int] | None = None
+    share: float = 1.0
 
     @property
     def ticks_kept(self) -> int:
@@ -104,8 +106,11 @@ class ReplayBuffer:
         flags = jnp.where(step.terminated, _TERMINATED, jnp.where(step.truncated, _TRUNCATED, 0))
         columns = [column.astype(jnp.float32) for column in (step.action, step.reward, jnp.where(skip, _SKIP, flags))]
         if tree is not None and replay.max_priority is not None:
-            index = self.row(tick, jnp.arange(self.num_envs))
-            tree = priorities.set_priorities(tree, index, jnp.where(skip, 0, replay.max_priority))
+            envs = jnp.arange(self.num_envs)
+            if self.share < 1:  # At most one tick grows too old. If the ring is full, it is the one written next.
+                too_old = self.row(tick - self._ticks_drawn(tick + 1), envs)
+                tree = priorities.set_priorities(tree, too_old, jnp.zeros(self.num_envs))
+            tree = priorities.set_priorities(tree, self.row(tick, envs), jnp.where(skip, 0, replay.max_priority))
         return replay._replace(
             ticks=tick + 1,
             observations=self.store.write(replay.observations, tick, step.obs, step.next_obs),
@@ -114,8 +119,11 @@ class ReplayBuffer:
         )
 
     def size(self, replay: Replay) -> Array:
-        """Rows written and still held."""
-        return jnp.minimum(replay.ticks, self.ticks_kept) * self.num_envs
+        """Rows that can be drawn."""
+        return self._ticks_drawn(replay.ticks) * self.num_envs
+
+    def _ticks_drawn(self, ticks: Array) -> Array:
+        return jnp.minimum(jnp.ceil(self.share * ticks).astype(jnp.int32) if self.share < 1 else ticks, self.ticks_kept)
 
     def sample(
         self, replay: Replay, key: Array, batch_size: int, gamma: ArrayLike, importance: Array | float = 1.0
@@ -126,14 +134,15 @@ class ReplayBuffer:
     def draw(self, replay: Replay, bits: Array, gamma: ArrayLike, importance: Array | float = 1.0) -> Batch:
         """`sample` with its random numbers, uint32 (batch,), drawn ahead."""
         if replay.priorities is None:
-            return self.gather(replay, (bits % self.size(replay).astype(jnp.uint32)).astype(jnp.int32), gamma)
+            index = (bits % self.size(replay).astype(jnp.uint32)).astype(jnp.int32)
+            return self.gather(replay, self._by_age(replay, index) if self.share < 1 else index, gamma)
         index, priority = priorities.draw_by_priority(replay.priorities, (bits >> 8).astype(jnp.float32) * 2.0**-24)
         return self.gather(replay, index, gamma)._replace(weight=priorities.importance_weights(priority, importance))
 
     def newest(self, replay: Replay, batch_size: int, gamma: ArrayLike) -> Batch:
         """The newest `batch_size` transitions; while there are fewer, the rest have weight 0."""
         age, size = jnp.arange(batch_size), self.size(replay)
-        batch = self.gather(replay, (replay.ticks * self.num_envs - 1 - jnp.minimum(age, size - 1)) % self.rows, gamma)
+        batch = self.gather(replay, self._by_age(replay, jnp.minimum(age, size - 1)), gamma)
         return batch._replace(weight=jnp.where(age < size, batch.weight, 0))
 
     def gather(self, replay: Replay, index: Array, gamma: ArrayLike) -> Batch:
@@ -145,7 +154,9 @@ class ReplayBuffer:
         actions, rewards, flags = jnp.unstack(read_rows(replay.steps, rows), axis=-1)
         # A reset step with no ending before it marks a game abandoned when its run was stopped.
         abandoned = jnp.roll(flags, -1, 0) == _SKIP
-        last = (flags != 0) | abandoned | (window >= replay.ticks - 1) | (ahead + 1 >= self.window_length(replay))
+        last = (flags != 0) | abandoned | (window >= replay.ticks - 1)
+        if self.shrinking:
+            last |= ahead + 1 >= self.window_length(replay)
         reward, discount, length = n_step_return(rewards, terminated=flags == _TERMINATED, last=last, gamma=gamma)
         last_row = self.row(tick + length - 1, env) if self.n_step > 1 else index
         return Batch(
@@ -164,8 +175,8 @@ class ReplayBuffer:
         if self.shrinking is None:
             return self.n_step
         length, steps = self.shrinking
-        progress = jnp.minimum(replay.ticks.astype(jnp.float32) * self.num_envs / steps, 1)
-        return jnp.round(self.n_step - max(self.n_step - length, 0) * progress).astype(jnp.int32)
+        line = optax.linear_schedule(self.n_step, length, steps)
+        return jnp.round(line(replay.ticks.astype(jnp.float32) * self.num_envs)).astype(jnp.int32)
 
     def obs(self, replay: Replay, index: Array) -> Any:
         """The observations before the steps in rows `index` (batch,)."""
@@ -192,6 +203,10 @@ class ReplayBuffer:
     def row(self, tick: Array, env: Array) -> Array:
         """Where the step of `env` at `tick` is kept."""
         return ring_index(self.rows, self.num_envs, tick, env)
+
+    def _by_age(self, replay: Replay, age: Array) -> Array:
+        """The row that was written `age` rows before the newest."""
+        return (replay.ticks * self.num_envs - 1 - age) % self.rows
 
     def _locate(self, replay: Replay, index: Array) -> tuple[Array, Array]:
         slot, env = jnp.divmod(index, self.num_envs)

@@ -46,6 +46,7 @@ SWITCHES = {
     "soft sync": ({"tau": 0.1}, OPTIMAL),
     "no target network": ({"target_network": False}, OPTIMAL),
     "no replay": ({"replay": False}, OPTIMAL),
+    "replay_share": ({"replay_share": 0.2}, OPTIMAL),
     "bfloat16": ({"precision": "bfloat16"}, OPTIMAL),
     # Two steps hold the random second action's mean reward, and not the best one's.
     "n_step": ({"n_step": 2, "replay_capacity": 8000}, [[0 + 0.5 * 0.5, 1 + 0.5 * 0.5], [2, -1]]),
@@ -65,7 +66,8 @@ def trained(dqn):
 def test_each_switch_alone_learns_the_exact_values(changes, values):
     config = tiny(steps=8000, gamma=0.5, epsilon=1, learning_rate=0.01, learning_rate_decay="linear", **changes)
     dqn = jaxdqn.DQN(config, env=TwoChoices())
-    assert_same(dqn.q_values(trained(dqn), jnp.eye(2)), np.array(values), 0.06 if config.n_step > 1 else 0.02)
+    sampled = config.n_step > 1 and not config.shrinking  # Its targets are random to the end.
+    assert_same(dqn.q_values(trained(dqn), jnp.eye(2)), np.array(values), 0.06 if sampled else 0.02)
 
 
 class WhichWay(Counter):

@@ -79,6 +79,14 @@ def test_windows_shrink_in_a_straight_line_and_then_hold(ticks, length):
     assert (batch.reward[0], batch.discount[0], batch.next_obs[0]) == (reward, 0.5**length, 1000 + 2 * (length - 1))
 
 
+@pytest.mark.parametrize("prioritized", [False, True])
+@pytest.mark.parametrize(("ticks", "oldest"), [(1, 0), (8, 6), (13, 9), (20, 15), (27, 22)])
+def test_only_the_newest_share_is_drawn_up_to_the_capacity(prioritized, ticks, oldest):
+    buffer = ReplayBuffer(IDS, 10, 2, prioritized=prioritized, share=0.25)
+    batch = buffer.sample(plain(buffer, ticks), jax.random.key(0), 500, 0.9)
+    assert set(batch.obs.tolist()) == set(range(2 * oldest, 2 * ticks))
+
+
 def test_binary_observations_come_back_whole_from_an_eighth_of_the_bytes():
     obs = np.random.default_rng(0).integers(2, size=(3, 5, 7)).astype(np.float32)
     store = PairStore(obs[0], binary=True)

@@ -12,6 +12,7 @@ from jaxlib import xla_client
 from jaxdqn.backend import machine
 
 _LARGE_REPLAY_BYTES = 2**25
+_GROUP = 16  # Runs.
 # Multiplications in the largest matrix product of an update.
 _GROUPED_UP_TO = 2**19
 _THREADED_FROM = 1_500_000
@@ -27,6 +28,7 @@ class Workload(NamedTuple):
     network: str
     built_in: bool  # No code is the user's, which might hold a branch or a callback that vmap changes.
     on_host: bool  # The environment steps there.
+    runs: int  # In the wave.
     only_run: bool  # The whole experiment is a single run.
 
 
@@ -73,7 +75,9 @@ def tune(work: Workload) -> Tuning:
     if work.replay_bytes > _LARGE_REPLAY_BYTES:
         return Tuning(in_cache)  # Each turn would copy the replay.
     # Small networks spend their time on calls, which runs can share. Large ones need the cache to themselves.
-    return Tuning(in_cache, per_turn=16 if plain and work.largest_product <= _GROUPED_UP_TO else 1)
+    if not plain or work.largest_product > _GROUPED_UP_TO:
+        return Tuning(in_cache, per_turn=1)
+    return Tuning(in_cache, per_turn=_GROUP if work.runs > 2 * _GROUP * cpus else None)  # Two would not repay copying.
 
 
 @functools.cache

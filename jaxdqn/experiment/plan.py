@@ -20,8 +20,8 @@ _NOT_SWEPT = ("agent", "extra", "target_update", "learner", "checkpoint_seconds"
 _READ_IF: dict[tuple[str, ...], tuple[str, Callable[[Config], object]]] = {
     ("epsilon_start",): ("epsilon_steps above 0", lambda config: config.epsilon_steps),
     ("tau", "target_period"): ("target_network", lambda config: config.target_network),
-    ("replay_capacity",): ("replay", lambda config: config.replay),
-    ("n_step_steps",): ("n_step_end below n_step", lambda config: (config.n_step_end or config.n_step) < config.n_step),
+    ("replay_capacity", "replay_share"): ("replay", lambda config: config.replay),
+    ("n_step_steps",): ("n_step_end below n_step", lambda config: config.shrinking is not None),
     ("priority_exponent", "importance_start"): ("prioritized", lambda config: config.prioritized),
     ("munchausen_temperature", "munchausen_scale"): ("munchausen", lambda config: config.munchausen),
     ("hidden",): (

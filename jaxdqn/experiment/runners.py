@@ -200,6 +200,7 @@ def make_runner(dqn: DQN, runs: int, stopwatch: Stopwatch, *, only_run: bool, de
         network=config.network,
         built_in=not own,
         on_host=on_host,
+        runs=runs,
         only_run=only_run,
     )
     chosen = tuning.tune(work)

@@ -44,6 +44,7 @@ class Config:
     replay: bool = setting(True, "train on a replay buffer; without one, on the newest batch_size transitions")
     replay_capacity: int = setting(10_000, "transitions kept; rounds up to a multiple of num_envs",
                                    low=1, high=50_000_000)
+    replay_share: float = setting(1.0, "draw only from this newest share of all the steps so far", above=0, high=1)
     batch_size: int = setting(64, "transitions in one update", low=1, high=65_536)
     learning_starts: int = setting(1000, "steps before the first update", low=0, high=MAX_STEPS)
     steps_per_update: int = setting(1, "steps between updates", **_STEPS)
@@ -179,6 +180,11 @@ class Config:
         if not self.target_network or self.tau is not None:
             return None
         return self.target_period or DEFAULT_TARGET_PERIOD
+
+    @property
+    def shrinking(self) -> tuple[int, int] | None:
+        """The length that n-step windows fall to and the steps that this takes; None if they keep their length."""
+        return (self.n_step_end, self.n_step_steps) if self.n_step_end and self.n_step_end < self.n_step else None
 
     @property
     def log_ticks(self) -> int:
