@@ -33,21 +33,22 @@ class Part(NamedTuple):
     commands: Callable[[bool], list[str]]  # For Python; given whether to rehearse. Each takes --save FILE.
 
 
-def compare(real: str, toy: str, rehearse: bool) -> str:
+def compare(real: str, toy: str, rehearse: bool) -> list[str]:
+    """The fused learner comes second, so that its failure would cost no other row."""
     if rehearse:
-        return f"benchmarks/compare.py {toy} --seeds 2 --rounds 1 --seconds 0.01 --chunk-updates 50 --at-once 1"
-    return f"benchmarks/compare.py {real} --rounds 3 --seconds 0.3"
+        return [f"benchmarks/compare.py {toy} --seeds 2 --rounds 1 --seconds 0.01 --chunk-updates 50 --at-once 1"]
+    command = f"benchmarks/compare.py {real} --rounds 3 --seconds 0.3 --at-once 4 --precision"
+    return [f"{command} float32 bfloat16", f"{command} bfloat16 --fused --peers plain"]
 
 
 def book(rehearse: bool) -> list[str]:
-    real = "book --seeds 1 64 1024 --precision float32 bfloat16 --fused --at-once 6"
-    return [compare(real, f"book --precision bfloat16 --set {TOY} hidden=8", rehearse)]
+    return compare("book --seeds 1 64 1024", f"book --precision bfloat16 --set {TOY} hidden=8", rehearse)
 
 
 def gymnax(rehearse: bool) -> list[str]:
     # The peers keep MinAtar's bits as floats, so a larger buffer would not leave room for all contenders at once.
-    real = "cartpole minatar --seeds 1 64 --capacity 20000 --precision float32 bfloat16 --fused --at-once 8"
-    return [compare(real, f"minatar --peers plain --set {TOY} hidden=8", rehearse)]
+    real = "cartpole minatar --seeds 1 64 --capacity 20000"
+    return compare(real, f"minatar --peers plain --set {TOY} hidden=8", rehearse)
 
 
 def atari(rehearse: bool) -> list[str]:
@@ -70,12 +71,12 @@ def memory(rehearse: bool) -> list[str]:
 
 
 PARTS = {
-    "book": Part(200, book),
+    "book": Part(270, book),
     "atari": Part(130, atari),
     "breakout": Part(340, breakout),
-    "gymnax": Part(240, gymnax),
-    "learning": Part(240, learning),
-    "memory": Part(300, memory),
+    "gymnax": Part(270, gymnax),
+    "learning": Part(200, learning),
+    "memory": Part(260, memory),
 }
 
 

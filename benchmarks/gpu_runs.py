@@ -22,9 +22,9 @@ from jaxdqn.experiment.devices import size_of
 
 Rows = Iterator[dict[str, Any]]
 WAYS = {
-    "fused": {"precision": "bfloat16", "learner": "fused"},
     "bfloat16": {"precision": "bfloat16", "learner": "xla"},
     "float32": {"precision": "float32"},
+    "fused": {"precision": "bfloat16", "learner": "fused"},  # Last, so that its failure would cost no other row.
 }
 
 

@@ -41,6 +41,19 @@ def small(**changes):
     return jaxdqn.preset("atari", **SMALL | changes)
 
 
+def test_a_wave_whose_first_update_runs_out_of_memory_is_split(tmp_path, monkeypatch):
+    learn = runners.HostRunner.learn
+
+    def within_memory(self):
+        if self.spread.runs > 1 and self.dqn.updates_by(self.tick):
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        learn(self)
+
+    monkeypatch.setattr(runners.HostRunner, "learn", within_memory)
+    result = jaxdqn.train(small(network="linear", num_envs=1, steps=16, learning_starts=8), seeds=2, out=tmp_path)
+    assert [wave.runs for wave in result.manifest.waves] == [[0], [1]]
+
+
 class Spy:
     """Stands between `Emulators` and its pool, and keeps what goes in and what comes out."""
 

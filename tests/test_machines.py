@@ -15,7 +15,7 @@ from helpers import all_params, assert_same, assert_same_curves, tiny
 
 import jaxdqn
 from jaxdqn.backend import hosts, machine
-from jaxdqn.experiment import evaluator, learners, memory, runners
+from jaxdqn.experiment import devices, evaluator, learners, memory, runners
 from jaxdqn.experiment.devices import size_of
 from jaxdqn.experiment.timing import Program
 from jaxdqn.loops import fused
@@ -77,6 +77,18 @@ def test_a_wave_leaves_room_on_the_host_for_its_save(monkeypatch):
     monkeypatch.setattr(machine, "free_device_memory", lambda: 10**12)
     monkeypatch.setattr(machine, "free_memory", lambda: 12 * size_of(dqn.state_shapes))
     assert (memory.wave_size(dqn, 100), memory.wave_size(jaxdqn.DQN(tiny(checkpoint_seconds=None)), 100)) == (10, 100)
+
+
+def test_the_processes_of_a_host_share_its_memory(monkeypatch):
+    monkeypatch.setattr(machine, "free_memory", lambda: 3000)
+    monkeypatch.setattr(devices, "from_all_hosts", lambda own: np.array([own, own, own, [own[0] + 1]], np.float32))
+    assert memory._free_on_host() == 900
+
+
+def test_a_checkpoint_may_pass_orbaxs_own_limit_on_an_array(tmp_path, monkeypatch):
+    monkeypatch.setattr("orbax.checkpoint._src.handlers.pytree_checkpoint_handler.DEFAULT_CONCURRENT_GB", 1e-8)
+    jaxdqn.train(tiny(), out=tmp_path)
+    assert jaxdqn.resume(tmp_path, steps=2 * tiny().steps).summary()["finished"]
 
 
 @pytest.mark.parametrize(

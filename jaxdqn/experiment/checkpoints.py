@@ -74,7 +74,9 @@ def _checkpointer() -> Iterator[Any]:
     logger.setLevel(logging.CRITICAL)  # Orbax would log each failure with a traceback, then raise it.
     try:
         # On a GPU, Orbax would move the whole state through pinned host memory, of which XLA allows 64 GiB.
-        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(enable_pinned_host_transfer=False)) as checkpointer:
+        # It would also refuse an array that is larger than its limit on the bytes in flight, 96 GB.
+        limits = {"save_concurrent_gb": 10**6, "restore_concurrent_gb": 10**6}
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(enable_pinned_host_transfer=False, **limits)) as checkpointer:
             yield ocp, checkpointer
     finally:
         logger.setLevel(level)

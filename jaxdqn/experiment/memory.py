@@ -3,6 +3,8 @@
 A rough bound settles it where memory is plentiful. Elsewhere the programs are compiled, and their own figures decide.
 """
 
+import platform
+import zlib
 from typing import Any
 
 import jax
@@ -27,9 +29,15 @@ def _least(free: int) -> int:
     return int(_USABLE_SHARE * devices.from_all_hosts([free]).min())
 
 
+def _free_on_host() -> int:
+    """Processes on one host share its memory."""
+    host = zlib.crc32(platform.node().encode()) >> 8  # Exact in a float32.
+    return _least(machine.free_memory() // int((devices.from_all_hosts([host]) == host).sum()))
+
+
 def _free_bytes() -> int:
     """On one accelerator; or on a CPU, in the memory that all its devices share."""
-    return _least(machine.free_memory() if machine.on_cpu() else machine.free_device_memory())
+    return _free_on_host() if machine.on_cpu() else _least(machine.free_device_memory())
 
 
 def _sharers() -> int:
@@ -125,7 +133,7 @@ def _runs_that_fit(dqn: DQN, wanted: int, stretch: float = 1) -> int:
     if isinstance(dqn.env, HostEnv):
         wanted = min(wanted, _runs_with_pools(dqn.env, max(dqn.config.num_envs, dqn.config.eval_episodes)))
     if dqn.config.checkpoint_seconds is not None:  # A save takes a copy of the state in the host's memory.
-        host = int(stretch * _least(machine.free_memory())) // (1 + machine.on_cpu())
+        host = int(stretch * _free_on_host()) // (1 + machine.on_cpu())
         if state > host:
             raise _too_large(dqn, state, host, "of host memory is free for saving it")
         wanted = min(wanted, host // state * jax.process_count())
@@ -161,7 +169,7 @@ def evaluation_size(dqn: DQN) -> int:
 
 
 def _runs_with_pools(env: HostEnv, per_run: int) -> int:
-    most = min(env.max_pool_size, _least(machine.free_memory()) // (4 * env.bytes_each))
+    most = min(env.max_pool_size, _free_on_host() // (4 * env.bytes_each))
     if per_run > most:
         raise UsageError(f"num_envs and eval_episodes ask for {per_run:,} emulators; the limit here is {most:,}")
     return most // per_run
