@@ -82,7 +82,7 @@ def test_checkpoints_avoid_pinned_host_memory(tmp_path, monkeypatch):
         ocp.PyTreeCheckpointHandler, "__init__", lambda self, **given: options.append(given) or init(self, **given)
     )
     checkpoints.save(tmp_path, 1, {"cell": Spread(2).put_each(np.int32([4, 5]))})
-    assert options == [{"enable_pinned_host_transfer": False}]
+    assert [given["enable_pinned_host_transfer"] for given in options] == [False]
 
 
 @pytest.mark.parametrize("name", ["SIGHUP", "SIGUSR1", "SIGUSR2", "SIGQUIT", "SIGXCPU", "SIGALRM", "SIGTERM"])
