@@ -105,7 +105,7 @@ class _WaveLoop:
             states = recorder.restore(self._number, runner)
             # Nothing was changed until here, so a folder that cannot be read stays as it was.
             rows = recorder.open_wave(self._number, runner, tick)
-        self._has_learned = self._config.updates_after(tick * self._config.num_envs) > 0
+        self._trained_tick = tick  # A host loop's own clock also counts a tick that failed.
         self._logged_tick = int(rows["env_steps"].max(initial=0)) // self._config.num_envs
         self._diverged = np.isin(numbers, rows["run"][rows["diverged"] == 1])
         self._rows_at_start = rows[rows["env_steps"] == tick * self._config.num_envs]
@@ -170,7 +170,7 @@ class _WaveLoop:
         with self._timing("train"):
             runner.advance(min(ticks, warm_up) if warm_up > 0 else ticks)
         steps_before, steps = before * config.num_envs, runner.tick * config.num_envs
-        self._has_learned = config.updates_after(steps) > 0  # A host loop's clock also counts a tick that failed.
+        self._trained_tick = runner.tick
         timed["env_steps"] += (steps - steps_before) * len(self._runs)
         timed["updates"] += (config.updates_after(steps) - config.updates_after(steps_before)) * len(self._runs)
         if runner.tick - before == warm_up:
@@ -222,7 +222,7 @@ class _WaveLoop:
         runner, config = self._runner, self._config
         if any(leaf.is_deleted() for leaf in jax.tree.leaves(runner.states.params)):
             return  # A compiled program failed after it took the state's memory. The last save stands.
-        if devices.may_split(self._stop.error, len(self._runs)) and not self._has_learned:
+        if devices.may_split(self._stop.error, len(self._runs)) and not runner.dqn.updates_by(self._trained_tick):
             return  # Nothing has been learned, and a wave that has saved nothing can still be split.
         steps = runner.tick * config.num_envs
         scores = {
