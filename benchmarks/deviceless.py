@@ -1,6 +1,6 @@
 """XLA's real GPU compiler on a machine without a card, and reading what it makes. It needs `jax[cuda13]`.
 
-Import this before JAX starts. It relies on private parts of jax 0.10 and 0.11.
+Import this before JAX starts. It relies on private parts of jax 0.11.
 """
 
 import math

@@ -38,9 +38,6 @@ TINY = Plan(batch=1, inputs=1, first=1, second=1, actions=1)
 WIDE = Plan(batch=33, inputs=10, first=70, second=256, actions=70)
 FULL = Plan(batch=448, inputs=6, first=190, second=64, actions=3)  # All the shared memory that is allowed.
 
-needs_interpreter = pytest.mark.skipif(
-    not hasattr(plgpu, "InterpretGPUParams"), reason="Pallas's GPU interpreter runs this kernel from jax 0.11 on"
-)
 needs_hopper = pytest.mark.skipif(
     getattr(jax.devices()[0], "compute_capability", None) != "9.0", reason="needs a Hopper GPU (H100, H200)"
 )
@@ -198,7 +195,6 @@ def test_nested_vmaps_share_one_launch():
 # The kernel's body in the interpreter.
 
 
-@needs_interpreter
 def test_interpreted_runs_follow_xla_through_a_schedule():
     # Three updates make the whole run, so the rate falls fast; a large epsilon makes its place in the formula show.
     settings = {"learning_rate_decay": "linear", "steps": 1003, "optimizer_epsilon": 1e-2, "loss": "huber"}
@@ -214,7 +210,6 @@ def interpret_all_warpgroups():
         assert not gpu_callbacks.get_races().races_found
 
 
-@needs_interpreter
 def test_interpreted_warpgroups_agree_with_xla_and_do_not_race(monkeypatch):
     # Each warpgroup blocks one of XLA's threads, whose number is fixed when a process starts JAX.
     monkeypatch.setenv("PJRT_NPROC", "8")

@@ -2,13 +2,12 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-Tree = TypeVar("Tree")
 _SMALL = 512  # Elements.
 
 
@@ -23,14 +22,14 @@ def _most_of_runs(axis_size: int, in_batched: list[bool], count: Array) -> tuple
     return most(count.max(0)), False
 
 
-def repeat(start: Array | int, stop: Array | int, body: Callable[[Array, Tree], Tree], state: Tree) -> Tree:
+def repeat[Tree](start: Array | int, stop: Array | int, body: Callable[[Array, Tree], Tree], state: Tree) -> Tree:
     """`fori_loop`, or no loop at all where it is known to run once or never."""
     if isinstance(start, int) and isinstance(stop, int) and stop <= start + 1:
         return body(jnp.int32(start), state) if stop > start else state
     return jax.lax.fori_loop(start, stop, body, state)
 
 
-def when(due: Array, change: Callable[[Tree], Tree], state: Tree) -> Tree:
+def when[Tree](due: Array, change: Callable[[Tree], Tree], state: Tree) -> Tree:
     """`change(state)` if the boolean scalar `due`, else `state`, at no cost unless some run is due.
 
     Under vmap, a `cond` on a batched value would pass over everything it touches on every call.
@@ -69,7 +68,7 @@ def varying_axes(array: Array) -> frozenset[str]:
     return jax.typeof(array).manual_axis_type.varying
 
 
-def vary_together(tree: Tree) -> Tree:
+def vary_together[Tree](tree: Tree) -> Tree:
     """Tells shard_map that every leaf will come to differ between devices, since a loop's types are fixed."""
     axes = frozenset().union(*map(varying_axes, jax.tree.leaves(tree)))
     if not axes:
@@ -81,7 +80,7 @@ def is_key(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def strongly_typed(tree: Tree) -> Tree:
+def strongly_typed[Tree](tree: Tree) -> Tree:
     """Python numbers would change their type in a loop's first turn, and force a second compilation."""
 
     def typed(leaf: Any) -> Array:
@@ -90,7 +89,7 @@ def strongly_typed(tree: Tree) -> Tree:
     return jax.tree.map(typed, tree)
 
 
-def repeat_packed(turns: int, body: Callable[[Array, Tree], Tree], tree: Tree) -> Tree:
+def repeat_packed[Tree](turns: int, body: Callable[[Array, Tree], Tree], tree: Tree) -> Tree:
     """`repeat`, with the small 32-bit arrays of `tree` in one vector between the turns.
 
     A GPU launches a kernel for each array that a loop carries, and a launch takes longer than a small array's work.

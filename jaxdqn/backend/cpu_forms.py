@@ -5,11 +5,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from jaxdqn.backend.control import Tree
 from jaxdqn.backend.machine import on_cpu
 
 
-def materialize(x: Tree) -> Tree:
+def materialize[Tree](x: Tree) -> Tree:
     """`x`, computed in its own shape. Fused with a later reshape, a CPU's loop may no longer use vectors."""
     return jax.lax.optimization_barrier(x) if on_cpu() else x
 
@@ -24,7 +23,7 @@ def transpose(x: Array, *axes: int) -> Array:
 
 
 @jax.custom_vjp
-def gradients_together(params: Tree) -> Tree:
+def gradients_together[Tree](params: Tree) -> Tree:
     """`params`, whose gradient is whole before any of it is used. Else XLA copies weights that it would overwrite."""
     return params
 

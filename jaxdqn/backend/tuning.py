@@ -46,10 +46,6 @@ def compiler_options(training: dict[str, Any] | None = None) -> dict[str, Any]:
         options["xla_backend_optimization_level"] = 1  # LLVM's further passes take long, and gain nothing.
         if training is not None:
             options["xla_cpu_prefer_vector_width"] = 512  # Bits, where the processor has them.
-        if jax.__version_info__ < (0, 11):
-            options["xla_disable_hlo_passes"] = "cse_barrier_expander"  # It would drop `materialize` before fusing.
-            if training is None:
-                options["xla_cpu_use_fusion_emitters"] = False  # The older ones compile 40% sooner and run 20% slower.
     users = os.environ.get("XLA_FLAGS", "")
     return {name: value for name, value in (options | (training or {})).items() if name not in users}
 
@@ -90,7 +86,7 @@ def keep_freed_memory() -> None:
 
 
 def _gpu_options(small: bool) -> dict[str, Any]:
-    # Merged products can make a fusion that Triton does not take, as minatar-best's do in jax 0.11.
+    # Merged products can make a fusion that Triton does not take, as minatar-best's do.
     options = {"xla_gpu_dot_merger_threshold_mb": 0}
     # Splitting a product's sum among blocks takes further launches, to pad its operands and to add the parts up.
     return options | ({"xla_gpu_experimental_force_split_k": 1} if small else {})

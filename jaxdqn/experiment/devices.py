@@ -5,7 +5,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,6 @@ from jaxdqn.agent.state import TrainState
 from jaxdqn.backend import machine
 from jaxdqn.backend.machine import on_cpu
 
-T = TypeVar("T")
 # One run's work: (its state, its inputs, inputs shared by all runs) -> (its state, its outputs). Any may be None.
 RunFunction = Callable[[Any, Any, Any], tuple[Any, Any]]
 
@@ -82,7 +81,7 @@ class Spread:
         owners = np.repeat([device.process_index for device in devices], self.per_device)
         self._local_rows = np.flatnonzero(owners == jax.process_index()).tolist()
 
-    def local(self, items: Sequence[T]) -> list[T]:
+    def local[T](self, items: Sequence[T]) -> list[T]:
         """Of one item for each run, those on this process's devices. Padding repeats the last."""
         return [items[min(row, self.runs - 1)] for row in self._local_rows]
 
@@ -121,10 +120,9 @@ class Spread:
             arrays = multihost_utils.process_allgather(arrays, tiled=True)
         return jax.tree.map(lambda rows: np.array(rows[: self.runs]), jax.device_get(arrays))
 
-    def over_runs(self, function: RunFunction, *, always_vmap: bool = False) -> Any:
+    def over_runs(self, function: RunFunction) -> Any:
         """`function` jitted for all runs. It reuses the memory of the states it is given."""
-        alone = self.per_device == self.turns and not always_vmap
-        on_device = functools.partial(_alone if alone else _together, function)
+        on_device = functools.partial(_alone if self.per_device == self.turns else _together, function)
         if self.turns > 1:
             on_device = functools.partial(_in_turn, on_device, self.turns)
         mesh, runs = self.sharding.mesh, self.sharding.spec

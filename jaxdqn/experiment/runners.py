@@ -42,9 +42,8 @@ class Runner:
         self._advance = self._program(lambda state, _, ticks: (dqn.advance(state, ticks), None))
         self._log_point = self._rare_program(lambda _, state, __: (None, _log_point(dqn, state)))
 
-    def _program(self, function: RunFunction, *, always_vmap: bool = False) -> Program:
-        jitted = self.spread.over_runs(function, always_vmap=always_vmap)
-        return Program(jitted, self._stopwatch, self._tuning.compiler_options)
+    def _program(self, function: RunFunction) -> Program:
+        return Program(self.spread.over_runs(function), self._stopwatch, self._tuning.compiler_options)
 
     def _rare_program(self, function: RunFunction) -> Program:
         return Program(self.spread.over_runs(function), self._stopwatch)
@@ -122,8 +121,7 @@ class HostRunner(Runner):
     def __init__(self, dqn: DQN, spread: Spread, stopwatch: Stopwatch, chosen: tuning.Tuning) -> None:
         super().__init__(dqn, spread, stopwatch, chosen)
         self.pool: Any = None
-        # Without vmap, jax 0.10 would copy a lone run's frames at every tick.
-        self._observe = self._program(lambda state, step, _: host.observe(dqn, state, step), always_vmap=True)
+        self._observe = self._program(lambda state, step, _: host.observe(dqn, state, step))
         self._learner = functools.cache(lambda updates: self._lent(host.learn, dqn, dqn.tricks, updates=updates))
         self._sync = self._lent(learning.sync_if_due, dqn)
 

@@ -64,7 +64,7 @@ def make_fit(config: Config, obs_example: Any, num_actions: int, *, interpret: A
     """`(params, opt_state, batch, targets, hyper) -> (params, opt_state, q)` for one run; `vmap` makes one launch.
 
     `q` is float32 (batch,): the values of the actions taken, before the step. `interpret` runs the kernel slowly on
-    a CPU, from jax 0.11 on: with one warpgroup if True, or with all of them if it is Pallas's `InterpretGPUParams`.
+    a CPU: with one warpgroup if True, or with all of them if it is Pallas's `InterpretGPUParams`.
     """
     if reason := unsupported(config, obs_example, num_actions):
         raise UsageError(reason)

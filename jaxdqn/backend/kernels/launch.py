@@ -82,17 +82,19 @@ def _launch(
     def update_in_place(refs: tuple[Layers, Any]) -> None:
         layers, q = refs
 
-        def fused_fit(*operands: Any) -> None:
-            pl.run_scoped(functools.partial(update_block, layers, *operands, q), collective_axes=_WARPGROUP, **scratch)
+        def fused_fit(*operands: Any, **scratch: Any) -> None:
+            update_block(layers, *operands, q, **scratch)
 
-        # `plgpu.kernel` would allocate the scratch for us, but in jax 0.10 its body cannot close over refs.
-        pl.kernel(
+        plgpu.kernel(
             fused_fit,
-            out_type=(),
-            mesh=plgpu.Mesh(grid=q.shape[:1], grid_names=(_RUN,), num_threads=warpgroups, thread_name=_WARPGROUP),
+            scratch_types=scratch,
+            grid=q.shape[:1],
+            grid_names=(_RUN,),
+            num_threads=warpgroups,
+            thread_name=_WARPGROUP,
             # Every layout is spelt out, so the slower lowering that infers them is not needed.
             compiler_params=plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane),
-            interpret=plgpu.InterpretGPUParams() if interpret is True else interpret,  # type: ignore[attr-defined]  # From jax 0.11 on.
+            interpret=plgpu.InterpretGPUParams() if interpret is True else interpret,
         )(*inputs)
 
     stored, q = pl.run_state(update_in_place)((stored, lax.empty(inputs.target.shape, jnp.float32)))

@@ -6,7 +6,6 @@ it from there, and no gradient of a weight reaches memory. Padded units have zer
 """
 
 import dataclasses
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,8 +21,6 @@ from jaxdqn.backend.kernels.tiles import Matrix, Start
 FIRST_DECAY, SECOND_DECAY = 0.9, 0.999  # Adam's, as in optax.
 _NOT_ZERO = 1e-37
 _ADAM_WIDTH = 32  # Columns updated at once; weights and moments then take 48 registers.
-# jax 0.10 requires an index where later releases warn of one.
-_NO_INDEX = [()] if inspect.signature(plgpu.load).parameters["idx"].default is inspect.Parameter.empty else []
 
 
 class Trained(NamedTuple):
@@ -127,7 +124,7 @@ class Block:
         q = self.cores.product(second, shared["output_kernel"]) + output_bias.load(0, 0, padded(plan.actions))
 
         def per_row(ref: Any) -> Array:
-            values = plgpu.load(ref.at[rows], *_NO_INDEX, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+            values = plgpu.load(ref.at[rows], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
             return _across(values, q.shape[1])
 
         taken = plgpu.broadcasted_iota(jnp.int32, q.shape, 1, layout=plgpu.Layout.WGMMA) == per_row(self.inputs.action)
