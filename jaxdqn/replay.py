@@ -107,10 +107,11 @@ class ReplayBuffer:
         columns = [column.astype(jnp.float32) for column in (step.action, step.reward, jnp.where(skip, _SKIP, flags))]
         if tree is not None and replay.max_priority is not None:
             envs = jnp.arange(self.num_envs)
-            if self.share < 1:  # At most one tick grows too old. If the ring is full, it is the one written next.
-                too_old = self.row(tick - self._ticks_drawn(tick + 1), envs)
-                tree = priorities.set_priorities(tree, too_old, jnp.zeros(self.num_envs))
-            tree = priorities.set_priorities(tree, self.row(tick, envs), jnp.where(skip, 0, replay.max_priority))
+            rows, priority = self.row(tick, envs), jnp.where(skip, 0, replay.max_priority)
+            if self.share < 1:  # At most one tick grows too old. If the ring is full, it is the one being written.
+                old = self.row(tick - self._ticks_drawn(tick + 1), envs)
+                rows, priority = jnp.append(rows, old), jnp.append(priority, jnp.where(old == rows, priority, 0))
+            tree = priorities.set_priorities(tree, rows, priority)
         return replay._replace(
             ticks=tick + 1,
             observations=self.store.write(replay.observations, tick, step.obs, step.next_obs),

@@ -28,7 +28,7 @@ class Workload(NamedTuple):
     network: str
     built_in: bool  # No code is the user's, which might hold a branch or a callback that vmap changes.
     on_host: bool  # The environment steps there.
-    runs: int  # In the wave.
+    runs_per_device: int
     only_run: bool  # The whole experiment is a single run.
 
 
@@ -73,7 +73,9 @@ def tune(work: Workload) -> Tuning:
     # Small networks spend their time on calls, which runs can share. Large ones need the cache to themselves.
     if not plain or work.largest_product > _GROUPED_UP_TO:
         return Tuning(in_cache, per_turn=1)
-    return Tuning(in_cache, per_turn=_GROUP if work.runs > 2 * _GROUP * cpus else None)  # Two would not repay copying.
+    return Tuning(
+        in_cache, per_turn=_GROUP if work.runs_per_device > 2 * _GROUP else None
+    )  # Two would not repay copies.
 
 
 @functools.cache
