@@ -30,44 +30,42 @@ TOY_ATARI = f"{TOY} network=linear"
 
 class Part(NamedTuple):
     seconds: int  # After which it is stopped.
-    commands: Callable[[bool], list[str]]  # For Python; given whether to rehearse. Each takes --save FILE.
+    command: Callable[[bool], str]  # For Python; given whether to rehearse. It takes --save FILE.
 
 
-def compare(real: str, toy: str, rehearse: bool) -> list[str]:
-    """The fused learner comes second, so that its failure would cost no other row."""
+def compare(real: str, toy: str, rehearse: bool) -> str:
     if rehearse:
-        return [f"benchmarks/compare.py {toy} --seeds 2 --rounds 1 --seconds 0.01 --chunk-updates 50 --at-once 1"]
-    command = f"benchmarks/compare.py {real} --rounds 3 --seconds 0.3 --at-once 4 --precision"
-    return [f"{command} float32 bfloat16", f"{command} bfloat16 --fused --peers plain"]
+        return f"benchmarks/compare.py {toy} --seeds 2 --rounds 1 --seconds 0.01 --chunk-updates 50 --at-once 1"
+    return f"benchmarks/compare.py {real} --rounds 3 --seconds 0.2 --at-once 6 --precision float32 bfloat16 --fused"
 
 
-def book(rehearse: bool) -> list[str]:
+def book(rehearse: bool) -> str:
     return compare("book --seeds 1 64 1024", f"book --precision bfloat16 --set {TOY} hidden=8", rehearse)
 
 
-def gymnax(rehearse: bool) -> list[str]:
+def gymnax(rehearse: bool) -> str:
     # The peers keep MinAtar's bits as floats, so a larger buffer would not leave room for all contenders at once.
     real = "cartpole minatar --seeds 1 64 --capacity 20000"
     return compare(real, f"minatar --peers plain --set {TOY} hidden=8", rehearse)
 
 
-def atari(rehearse: bool) -> list[str]:
-    return [f"benchmarks/gpu_runs.py atari {f'--seconds 0.05 --set {TOY_ATARI}' if rehearse else '--seconds 4'}"]
+def atari(rehearse: bool) -> str:
+    return f"benchmarks/gpu_runs.py atari {f'--seconds 0.05 --set {TOY_ATARI}' if rehearse else '--seconds 4'}"
 
 
-def breakout(rehearse: bool) -> list[str]:
+def breakout(rehearse: bool) -> str:
     toy = f"-1 --set {TOY_ATARI} max_episode_steps=5 log_period=40"
-    return [f"benchmarks/atari_race.py Breakout {toy if rehearse else '317 --seconds 300 --set precision=bfloat16'}"]
+    return f"benchmarks/atari_race.py Breakout {toy if rehearse else '317 --seconds 300 --set precision=bfloat16'}"
 
 
-def learning(rehearse: bool) -> list[str]:
+def learning(rehearse: bool) -> str:
     toy = f"--seeds 2 --ways bfloat16 --set {TOY} hidden=8 steps=64 eval_episodes=2 eval_period=0 mode=player"
-    return [f"benchmarks/gpu_runs.py learning {toy if rehearse else '--seeds 256'}"]
+    return f"benchmarks/gpu_runs.py learning {toy if rehearse else '--seeds 256'}"
 
 
-def memory(rehearse: bool) -> list[str]:
+def memory(rehearse: bool) -> str:
     toy = f"--seeds 2 --set {TOY} hidden=8 mode=player"
-    return [f"benchmarks/gpu_runs.py memory {toy if rehearse else '--seeds 256'}"]
+    return f"benchmarks/gpu_runs.py memory {toy if rehearse else '--seeds 256'}"
 
 
 PARTS = {
@@ -82,31 +80,29 @@ PARTS = {
 
 def run(name: str, results: Path, rehearse: bool) -> bool:
     """Whether the part succeeded. Its earlier results are replaced only once it has some of its own."""
-    part, began, statuses = PARTS[name], time.monotonic(), []
-    partial = results / f"{name}.partial"
+    part, began, complete = PARTS[name], time.monotonic(), False
+    command, partial = part.command(rehearse), results / f"{name}.partial"
     partial.unlink(missing_ok=True)
-    for command in part.commands(rehearse):
-        print(f"== {name}: python {command}", flush=True)
-        job = subprocess.Popen([sys.executable, *shlex.split(command), "--save", partial], cwd=ROOT, process_group=0)
-        try:
-            statuses.append(job.wait(part.seconds - (time.monotonic() - began)))
-        except subprocess.TimeoutExpired:
-            print(f"== {name} was stopped after {part.seconds} s", flush=True)
-            statuses.append(1)
-        finally:
-            if job.poll() is None:
-                os.killpg(job.pid, signal.SIGKILL)
+    print(f"== {name}: python {command}", flush=True)
+    job = subprocess.Popen([sys.executable, *shlex.split(command), "--save", partial], cwd=ROOT, process_group=0)
+    try:
+        complete = job.wait(part.seconds) == 0
+    except subprocess.TimeoutExpired:
+        print(f"== {name} was stopped after {part.seconds} s", flush=True)
+    finally:
+        if job.poll() is None:
+            os.killpg(job.pid, signal.SIGKILL)
     if partial.exists():
         record = {
-            "commands": part.commands(rehearse),
-            "complete": not any(statuses),
+            "command": command,
+            "complete": complete,
             "seconds": round(time.monotonic() - began),
             "machine": describe_machine(),
             "rows": [json.loads(line) for line in partial.read_text().splitlines()],
         }
         (results / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
         partial.unlink()
-    return not any(statuses)
+    return complete
 
 
 def describe_machine() -> str:

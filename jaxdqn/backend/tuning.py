@@ -73,9 +73,8 @@ def tune(work: Workload) -> Tuning:
     # Small networks spend their time on calls, which runs can share. Large ones need the cache to themselves.
     if not plain or work.largest_product > _GROUPED_UP_TO:
         return Tuning(in_cache, per_turn=1)
-    return Tuning(
-        in_cache, per_turn=_GROUP if work.runs_per_device > 2 * _GROUP else None
-    )  # Two would not repay copies.
+    many_turns = work.runs_per_device > 2 * _GROUP  # Two would not repay their copying.
+    return Tuning(in_cache, per_turn=_GROUP if many_turns else None)
 
 
 @functools.cache
