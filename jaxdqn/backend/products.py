@@ -12,7 +12,7 @@ from jaxdqn.backend.cpu_forms import transpose
 
 Matmul = Callable[[Array, Array], Array]
 
-_SMALL = 2**15  # Multiplications.
+_SMALL_ON_CPU, _SMALL_ON_GPU = 2**15, 2**17  # Multiplications.
 _NARROW = 6  # Rows, inputs or outputs; each may cost a term or a call of its own.
 
 
@@ -29,10 +29,6 @@ def fastest(dtype: Any, *, training: bool = False) -> Matmul:
     return _training_plain if training else plain
 
 
-def _is_small(x: Array, weights: Array) -> bool:
-    return len(x) * weights.size <= _SMALL
-
-
 def _term_by_term(x: Array, weights: Array) -> Array:
     terms = [x[:, k, None] * weights[None, k] for k in range(len(weights))]
     return sum(terms[1:], terms[0])
@@ -40,17 +36,17 @@ def _term_by_term(x: Array, weights: Array) -> Array:
 
 def _on_cpu(x: Array, weights: Array) -> Array:
     """Calling a library costs more than a small, narrow product."""
-    inputs, outputs = weights.shape
-    if _is_small(x, weights) and inputs <= _NARROW:
+    (inputs, outputs), small = weights.shape, len(x) * weights.size <= _SMALL_ON_CPU
+    if small and inputs <= _NARROW:
         return _term_by_term(x, weights)
-    if _is_small(x, weights) and outputs <= _NARROW:
+    if small and outputs <= _NARROW:
         return jnp.stack([x @ weights[:, k] for k in range(outputs)], -1)
     return x @ weights
 
 
 def _on_gpu(x: Array, weights: Array) -> Array:
     """A product is a launch of its own, but sums share one with the operations around them."""
-    if not _is_small(x, weights) or min(len(x), *weights.shape) > _NARROW:
+    if len(x) * weights.size > _SMALL_ON_GPU or min(len(x), *weights.shape) > _NARROW:
         return plain(x, weights)
     x, weights = x.astype(jnp.float32), weights.astype(jnp.float32)
     return _term_by_term(x, weights) if len(weights) <= _NARROW else (x[:, :, None] * weights[None]).sum(1)
