@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from tables import table, table_row
 
 import jaxdqn
 
@@ -28,7 +29,7 @@ WORKLOADS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 PEERS, ATARI_PEERS = ("plain", "rejax"), ("usual", "sb3", "torch")
 OURS = ("jaxdqn", "fused", "learner")
-HEADER = "workload, seeds, buffer, precision, contender, steps/s, updates/s, ratio, compile s, start s, peak GB"
+HEADER = "workload; seeds; buffer; precision; contender; steps/s; updates/s; ratio; compile s; start s; peak GB"
 
 
 class Case(NamedTuple):
@@ -60,7 +61,7 @@ def contenders(config: jaxdqn.Config, options: argparse.Namespace) -> list[str]:
     if options.peers == ["torch"]:  # Updates alone, on both sides.
         return ["learner", "torch"]
     peers = [name for name in options.peers if (name in ATARI_PEERS) == (config.kind == "atari")]
-    return ["jaxdqn", *["fused"] * fused, *peers]
+    return ["jaxdqn", *["fused"] * fused, *peers, *["limit"] * (options.limit and config.kind != "atari")]
 
 
 def launch(name: str, case: Case, options: argparse.Namespace) -> subprocess.Popen:
@@ -122,7 +123,7 @@ def paired_ratio(ours: list[float], theirs: list[float]) -> str:
 
 def report(case: Case, figures: dict[str, dict[str, Any]], save: Path | None) -> None:
     config = case.config
-    peers = [found["speeds"] for name, found in figures.items() if name not in OURS]
+    peers = [found["speeds"] for name, found in figures.items() if name not in (*OURS, "limit")]
     for name, found in figures.items():
         speed = statistics.median(found["speeds"])
         row = dict(workload=case.workload, seeds=case.seeds, buffer=config.replay_capacity, precision=config.precision)
@@ -130,7 +131,7 @@ def report(case: Case, figures: dict[str, dict[str, Any]], save: Path | None) ->
         ratio = paired_ratio(found["speeds"], max(peers, key=statistics.median)) if peers and name in OURS else ""
         cells = [*row.values(), f"{speed:,.0f}", f"{speed / config.steps_per_update:,.0f}", ratio]
         cells += [f"{found['compile']:.1f}", f"{found['start']:.1f}", f"{found['peak'] / 1e9:.2f}"]
-        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+        print(table_row(cells), flush=True)
         if save:
             speeds = {"steps_per_second": speed, "updates_per_second": speed / config.steps_per_update}
             with save.open("a") as file:
@@ -147,6 +148,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--peers", nargs="+", default=[*PEERS, "usual"], choices=PEERS + ATARI_PEERS)
     parser.add_argument("--torch-python", default=sys.executable, help="an interpreter with the extra torch-peers")
     parser.add_argument("--fused", action="store_true", help="add the fused learner, where it applies")
+    parser.add_argument("--limit", action="store_true", help="add the speed that large matrix products would allow")
     parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="another version of jaxdqn, in place of peers")
     parser.add_argument("--set", nargs="+", default=[], metavar="NAME=VALUE", help="other settings")
     parser.add_argument("--chunk-updates", type=int, default=250, help="updates of one run in one compiled call (250)")
@@ -163,7 +165,7 @@ def parse() -> argparse.Namespace:
 
 
 def main() -> None:
-    options, cases, header = parse(), [], HEADER.split(", ")
+    options, cases = parse(), []
     for workload, seeds, capacity, precision in itertools.product(
         options.workloads, options.seeds, options.capacity, options.precision
     ):
@@ -173,7 +175,7 @@ def main() -> None:
             settings |= {"steps": 10**9, "learning_starts": Case(workload, seeds, settings).config.replay_capacity}
         # A constant rate, so that no contender's weights come to rest, however long it is timed.
         cases.append(Case(workload, seeds, settings | {"learning_rate_decay": "constant"}))
-    print("| " + " | ".join(header) + " |\n" + "| --- " * len(header) + "|", flush=True)
+    print(table(HEADER), flush=True)
     size, complete = options.at_once or 1, True
     for group in (cases[start : start + size] for start in range(0, len(cases), size)):
         for case, figures in zip(group, measure(group, options), strict=True):

@@ -18,6 +18,7 @@ _CALL_SECONDS = 0.2
 _PEERS = {
     "plain": "peers:plain",
     "rejax": "peers:rejax",
+    "limit": "product_limit:limit",
     "usual": "usual_atari_loop:usual",
     "sb3": "torch_peers:sb3",
     "torch": "torch_peers:tuned_updates",

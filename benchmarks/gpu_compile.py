@@ -12,6 +12,7 @@ from typing import Any
 
 import deviceless  # First, since it sets JAX up.
 import jax
+from tables import table, table_row
 
 import jaxdqn
 from jaxdqn.envs.base import HostEnv
@@ -21,10 +22,10 @@ from jaxdqn.loops import compiled
 from jaxdqn.loops.tricks import most_updates
 from jaxdqn.settings.presets import PRESETS
 
-HEADER = [
-    *("preset", "seeds", "kernels a tick", "waits a tick", "updates a tick", "replay copies"),
-    *("state, MB", "largest program, MB", "estimate, MB", "rough bound, MB"),
-]
+HEADER = (
+    "preset; seeds; kernels a tick; waits a tick; updates a tick; replay copies; "
+    "state, MB; largest program, MB; estimate, MB; rough bound, MB"
+)
 
 
 def examine(name: str, dqn: jaxdqn.DQN, seeds: int, device: Any) -> tuple[list[Any], list[str]]:
@@ -59,13 +60,13 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 64, 1024])
     parser.add_argument("--set", nargs="+", default=[], metavar="NAME=VALUE", help="changes to every preset")
     options, device, faults = parser.parse_args(), deviceless.pretend_h100(), []
-    print("| " + " | ".join(HEADER) + " |\n" + "| --- " * len(HEADER) + "|", flush=True)
+    print(table(HEADER), flush=True)
     for name in options.presets:
         dqn = jaxdqn.DQN(jaxdqn.preset(name, **dict(word.split("=") for word in options.set)))
         room = deviceless.H100_BYTES // size_of(dqn.state_shapes)
         for seeds in dict.fromkeys(min(seeds, int(0.9 * room)) for seeds in options.seeds):
             row, found = examine(name, dqn, seeds, device)
-            print("| " + " | ".join(map(str, row)) + " |", flush=True)
+            print(table_row(row), flush=True)
             faults += found
     sys.exit("\n".join(faults) or 0)
 

@@ -6,15 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tables import table
+
 RESULTS = Path(__file__).resolve().parent / "results/gpu"
 PAGE = Path(__file__).resolve().parents[1] / "docs/gpu.md"
 START, END = "<!-- Written by scripts/gpu-checks -->\n", "<!-- End of what it writes -->\n"
 Rows = list[dict[str, Any]]
-
-
-def table(header: str, rows: list[list[Any]]) -> str:
-    names = header.split("; ")
-    return "".join("| " + " | ".join(map(str, row)) + " |\n" for row in [names, ["---"] * len(names), *rows])
 
 
 def speeds(rows: Rows) -> str:
@@ -87,7 +84,7 @@ def markdown(results: Path) -> str:
         record = json.loads((results / f"{name}.json").read_text())
         cut = "" if record["complete"] else " It did not run to its end."
         sections.append(
-            f"### {title}\n\n`scripts/gpu-checks {name}` on {record['machine']}.{cut}\n\n{draw(record['rows'])}"
+            f"### {title}\n\n`scripts/gpu-checks {name}` on {record['machine']}.{cut}\n\n{draw(record['rows'])}\n"
         )
     return "\n".join([*sections, *([f"**Not measured:** {', '.join(missing)}.\n"] if missing else [])])
 

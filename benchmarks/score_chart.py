@@ -7,7 +7,7 @@ import json
 import sys
 from pathlib import Path
 
-from gpu_tables import table
+from tables import table
 
 from jaxdqn.reports.plots import figure_file
 
