@@ -37,7 +37,7 @@ def convolve(images: Array, weights: Array, bias: Array, span: int, *, training:
     """float32 (batch, rows, columns, filters), for `weights` (taps * channels, filters). See `products.fastest`."""
     (batch, height, width, channels), filters = images.shape, len(bias)
     images, matmul = materialize(images.astype(weights.dtype)), products.fastest(weights.dtype, training=training)
-    if machine.on_cpu() and 2 * filters <= channels:
+    if machine.on_cpu() and 2 * filters < channels:
         # Every pixel times every tap: with few filters, that is less to write than the windows are.
         by_tap = transpose(weights.reshape(span**2, channels, filters)[::-1], 1, 0, 2).reshape(channels, -1)
         terms = matmul(images.reshape(-1, channels), by_tap).reshape(batch, height, width, span**2, filters)
