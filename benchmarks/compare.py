@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import json
 import os
+import select
 import statistics
 import subprocess
 import sys
@@ -58,6 +59,8 @@ def contenders(config: jaxdqn.Config, options: argparse.Namespace) -> list[str]:
     reshaped = config.torso_width > 1 or config.frame_differences or config.frame_size != 84
     if reshaped or config.network in ("impala", "atari_light"):
         sys.exit("the peers have only the plain networks, on whole frames")
+    if config.sticky_actions:
+        sys.exit("the peers have no sticky actions")
     if options.peers == ["torch"]:  # Updates alone, on both sides.
         return ["learner", "torch"]
     peers = [name for name in options.peers if (name in ATARI_PEERS) == (config.kind == "atari")]
@@ -86,10 +89,11 @@ def measure(cases: list[Case], options: argparse.Namespace) -> list[dict[str, di
     figures: list[dict[str, dict[str, Any]]] = [{} for _ in cases]
 
     def read(number: int, name: str) -> None:
-        if line := workers[number, name].stdout.readline():
+        worker = workers[number, name]
+        if select.select([worker.stdout], [], [], options.patience)[0] and (line := worker.stdout.readline()):
             figures[number].setdefault(name, {"speeds": []}).update(json.loads(line))
         else:
-            del workers[number, name]
+            workers.pop((number, name)).kill()
             figures[number].pop(name, None)
 
     with contextlib.ExitStack() as stack:
@@ -155,6 +159,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=3, help="turns for each contender; the median counts (3)")
     parser.add_argument("--seconds", type=float, default=2, help="length of a turn (2)")
     parser.add_argument("--at-once", type=int, metavar="N", help="compile N cases side by side, which skews start-up")
+    parser.add_argument("--patience", type=float, metavar="S", help="leave out a contender that is silent this long")
     parser.add_argument("--save", type=Path, help="a file to append the rows to, as JSON lines")
     options = parser.parse_args()
     for workload in set(options.workloads) - WORKLOADS.keys():

@@ -34,9 +34,12 @@ class Part(NamedTuple):
 
 
 def compare(real: str, toy: str, rehearse: bool) -> str:
+    """Rows are saved for each number of seeds, and a contender that hangs costs no other row."""
     if rehearse:
-        return f"benchmarks/compare.py {toy} --seeds 2 --rounds 1 --seconds 0.01 --chunk-updates 50 --at-once 1"
-    return f"benchmarks/compare.py {real} --rounds 3 --seconds 0.2 --at-once 6 --precision float32 bfloat16 --fused"
+        sizes = f"{toy} --seeds 2 --rounds 1 --seconds 0.01 --chunk-updates 50"
+    else:
+        sizes = f"{real} --rounds 3 --seconds 0.2 --precision float32 bfloat16 --fused --patience 70"
+    return f"benchmarks/compare.py {sizes} --at-once 2"
 
 
 def book(rehearse: bool) -> str:
