@@ -53,6 +53,48 @@ def test_a_95_percent_interval_covers(name, seeds):
     assert (0.93 if name == "normal" else 0.9) <= simulation["coverage"](simulation["SCORES"][name], seeds, 1000) < 0.99
 
 
+def test_a_difference_by_hand():
+    assert statistics.difference([5, 6, 7, 21], [1, 2, 3, 4]) == ((4, 1, 20), "better")
+    assert statistics.difference([1, 2, 3, 4], [5, 6, 7, 21]) == ((-4, -20, -1), "worse")
+    assert statistics.difference([4, 6, 7, 21], [1, 2, 3, 4]) == ((4, 0, 20), "cannot tell")
+    assert statistics.difference([500] * 12, [500] * 12) == ((0, 0, 0), "cannot tell")
+    assert statistics.difference([101, 102, 103], [1, 2, 3]) == ((100, 98, 102), "cannot tell")
+
+
+def test_seeds_at_the_ceiling_hide_no_difference():
+    (value, _, _), verdict = statistics.difference([500] * 36 + [20] * 28, [500] * 64)
+    assert (value, verdict) == (-480 * 12 / 32, "worse")
+
+
+@pytest.mark.parametrize("seeds", [4, 12])
+def test_diverged_seeds_are_worse_than_any_and_level_with_each_other(seeds):
+    assert statistics.difference([None] * seeds, range(seeds)) == ((None, None, None), "worse")
+    assert statistics.difference([None] * seeds, [None] * seeds) == ((0, 0, 0), "cannot tell")
+
+
+@pytest.mark.parametrize("seeds", [4, 10, 30])
+@pytest.mark.parametrize("failing", [0, 0.3])
+def test_columns_that_are_alike_are_seldom_told_apart(seeds, failing):
+    random = np.random.default_rng(0)
+    pairs = random.normal(size=(500, 2, seeds)) - 20 * (random.random((500, 2, seeds)) < failing)
+    assert 0 < np.mean([statistics.difference(*pair)[1] != "cannot tell" for pair in pairs]) <= 0.05
+
+
+def test_an_ablation_sets_each_column_against_its_own_environments_full_agent():
+    def result(*scores):
+        curve, plan = np.array(scores, float)[:, None], types.SimpleNamespace(seeds=4)
+        return types.SimpleNamespace(runs=runs_of(scores), plan=plan, config=tiny(), curve=lambda _: (None, curve))
+
+    first = [result(5, 6, 7, 8), result(1, 2, 3, 4), result(None, 6, 7, 9), result(*[None] * 4), None]
+    second = [result(-4, -3, -2, -1), result(1, 2, 3, 4), None, None, None]
+    cells = ablation_report.summarize_cells(["a"] * 5 + ["b"] * 5, first + second)
+    table = ablation_report.ablation_table(dict(cells=cells, learning_rates=[1e-4], steps=10, num_envs=1, seeds=4))
+    assert [row[2:] for row in table.rows if row[1] == "final score, less the full agent's"] == [
+        ["", "-4.00 [-7.00, -1.00]: worse", "0.00 [-, 4.00]: cannot tell", "worse", ""],
+        ["", "5.00 [2.00, 8.00]: better", "", "", ""],
+    ]
+
+
 def test_each_environment_is_ranked_apart():
     scores = {("CartPole-v1", 0.9): 20, ("Acrobot-v1", 0.9): -90, ("cartpole-v1", 1): 500, ("Acrobot-v1", 1): -400}
     runs = [run for (env, gamma), score in scores.items() for run in runs_of([score], env=env, gamma=gamma)]
@@ -136,6 +178,11 @@ def test_ablation_runs_by_cell_picks_up_and_collects(tmp_path, capsys):
         assert cell["score"] == max(run["score"] for run in result.runs)
         assert cell["best_evaluation"] == pytest.approx(result.curve("score")[1].max())
         assert result.summary()["target_syncs"] == (0 if cell["variant"] in ("replay-only", "neither") else 5)
+    full, *others = report["cells"]
+    assert "score_verdict" not in full
+    for cell in others:
+        assert (cell["score_difference"], cell["score_verdict"]) == (cell["score"] - full["score"], "cannot tell")
+    assert "It takes 4 seeds to tell columns apart" in (tmp_path / "ablation.md").read_text()
     assert not list(tmp_path.rglob("checkpoints"))
     assert pd.read_csv(tmp_path / "ablation.csv").score.tolist() == [cell["score"] for cell in report["cells"]]
     assert "| gridworld | best evaluation |" in (tmp_path / "ablation.md").read_text()
@@ -143,14 +190,14 @@ def test_ablation_runs_by_cell_picks_up_and_collects(tmp_path, capsys):
 
 
 def test_the_published_row_stands_beside_atari():
-    cells = [ablation_report.summarize_cell("River Raid", variant, None) for variant in ablation_report.TITLES]
+    cells = ablation_report.summarize_cells(["River Raid"] * 5, [None] * 5)
     table = ablation_report.ablation_table(dict(cells=cells, learning_rates=[1e-4], steps=10, num_envs=1, seeds=1))
     assert table.rows[-1][2:] == ["7,446.6", "4,102.8", "2,867.7", "1,453.0", "2,346.9"]
 
 
 @pytest.mark.parametrize(("seeds", "kind"), [(4, "range"), (10, "95% interval")])
 def test_an_ablation_names_its_brackets(seeds, kind):
-    cells = [ablation_report.summarize_cell("gridworld", variant, None) for variant in ablation_report.TITLES]
+    cells = ablation_report.summarize_cells(["gridworld"] * 5, [None] * 5)
     table = ablation_report.ablation_table(dict(cells=cells, learning_rates=[1e-4], steps=10, num_envs=1, seeds=seeds))
     assert table.note.endswith(f"{seeds} seeds [{kind}].")
 

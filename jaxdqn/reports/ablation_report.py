@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,14 @@ import numpy as np
 from jaxdqn.experiment.files import write_text
 from jaxdqn.experiment.result import Result
 from jaxdqn.reports import plots
-from jaxdqn.reports.statistics import interval_kind, rank_settings
+from jaxdqn.reports.statistics import (
+    FEWEST_FOR_DIFFERENCE,
+    Estimate,
+    difference,
+    estimate,
+    interval_kind,
+    rank_settings,
+)
 from jaxdqn.reports.tables import Table, describe_estimates, number, with_interval
 from jaxdqn.settings import names
 
@@ -31,10 +39,21 @@ PUBLISHED = {
     "SpaceInvaders": (1088.9, 826.3, 373.2, 302.0, 301.3),
 }
 _MEASURES = {"score": "final score", "best_evaluation": "best evaluation", "win_rate": "final win rate"}
+_AtBestRates = dict[str, tuple[float, list[float | None]]]  # For each measure, its best rate and the seeds' values.
 
 
-def summarize_cell(env: str, variant: str, result: Result | None) -> dict[str, Any]:
-    """One cell of the table, each measure at its own best learning rate. `result` is None for an unfinished cell."""
+def summarize_cells(envs: Sequence[str], results: Sequence[Result | None]) -> list[dict[str, Any]]:
+    """From each cell's environment and result, by environment and then as in `TITLES`. None is an unfinished cell."""
+    cells = []
+    for env, variant, result in zip(envs, itertools.cycle(TITLES), results):
+        best = _at_best_rates(result) if result is not None else {}
+        if variant == "full":
+            full = best
+        cells.append(_cell(env, variant, result, best, {} if variant == "full" else full))
+    return cells
+
+
+def _cell(env: str, variant: str, result: Result | None, best: _AtBestRates, full: _AtBestRates) -> dict[str, Any]:
     published = dict(zip(TITLES, PUBLISHED.get(names.atari_game(env) or "", ()), strict=False)).get(variant)
     cell: dict[str, Any] = {
         "env": env,
@@ -45,15 +64,27 @@ def summarize_cell(env: str, variant: str, result: Result | None) -> dict[str, A
     }
     if result is None:
         return cell
-    best = np.nan_to_num(result.curve("score")[1], nan=-np.inf).max(-1)
-    runs = [run | {"best_evaluation": value} for run, value in zip(result.runs, best, strict=True)]
-    for measure in filter(runs[0].__contains__, _MEASURES):
-        top = rank_settings(runs, result.plan.seeds, measure)[0]
-        rate = top["settings"].get("learning_rate", result.config.learning_rate)
-        cell |= {measure: top[measure], f"{measure}_low": top["interval"][0], f"{measure}_high": top["interval"][1]}
-        cell[f"{measure}_learning_rate"] = rate
+    for measure, (rate, scores) in best.items():
+        cell |= _with_ends(measure, estimate(scores)) | {f"{measure}_learning_rate": rate}
+        if measure in full:
+            gap, verdict = difference(scores, full[measure][1])
+            cell |= _with_ends(f"{measure}_difference", gap) | {f"{measure}_verdict": verdict}
     cell["interval_kind"] = interval_kind(result.plan.seeds)
-    return cell | {"diverged": sum(run["diverged"] for run in runs), "runs": len(runs)}
+    return cell | {"diverged": sum(run["diverged"] for run in result.runs), "runs": len(result.runs)}
+
+
+def _at_best_rates(result: Result) -> _AtBestRates:
+    best, seeds = np.nan_to_num(result.curve("score")[1], nan=-np.inf).max(-1), result.plan.seeds
+    runs, found = [run | {"best_evaluation": value} for run, value in zip(result.runs, best, strict=True)], {}
+    for measure in filter(runs[0].__contains__, _MEASURES):
+        top = rank_settings(runs, seeds, measure)[0]
+        rate = top["settings"].get("learning_rate", result.config.learning_rate)
+        found[measure] = rate, [run[measure] for run in runs[top["first_run"] : top["first_run"] + seeds]]
+    return found
+
+
+def _with_ends(name: str, found: Estimate) -> dict[str, float | None]:
+    return {name: found.value, f"{name}_low": found.low, f"{name}_high": found.high}
 
 
 def ablation_table(report: Mapping[str, Any]) -> Table:
@@ -64,6 +95,8 @@ def ablation_table(report: Mapping[str, Any]) -> Table:
         for measure, title in _MEASURES.items():
             if any(measure in cell for cell in cells):
                 rows.append([env, title, *(_entry(cell, measure, len(report["learning_rates"]) > 1) for cell in cells)])
+            if any(f"{measure}_verdict" in cell for cell in cells):
+                rows.append([env, f"{title}, less the full agent's", *(_difference(cell, measure) for cell in cells)])
         rows.append(
             [env, "diverged", *(f"{cell['diverged']} of {cell['runs']}" if cell["finished"] else "-" for cell in cells)]
         )
@@ -75,8 +108,10 @@ def ablation_table(report: Mapping[str, Any]) -> Table:
         f"{', '.join(f'{rate:g}' for rate in report['learning_rates'])}. "
         f"Figures: {describe_estimates(report['seeds'])}."
     )
+    if any("score_verdict" in cell for cell in report["cells"]) and report["seeds"] < FEWEST_FOR_DIFFERENCE:
+        note += f" It takes {FEWEST_FOR_DIFFERENCE} seeds to tell columns apart."
     if len(report["learning_rates"]) > 1:
-        note += " The rate is picked on the same seeds, so a figure and its brackets lean high."
+        note += " The rate is picked on the same seeds, so a figure leans high, and brackets are less sure."
     if any(cell["published"] is not None for cell in report["cells"]):
         note += " Published: Mnih et al. 2015."
     return Table(["env", "measure", *TITLES.values()], rows, note)
@@ -87,6 +122,16 @@ def _entry(cell: Mapping[str, Any], measure: str, name_rate: bool) -> str:
         return "unfinished"
     text = with_interval(cell[measure], cell[f"{measure}_low"], cell[f"{measure}_high"], measure)
     return f"{text} at {cell[f'{measure}_learning_rate']:g}" if name_rate and cell[measure] is not None else text
+
+
+def _difference(cell: Mapping[str, Any], measure: str) -> str:
+    if f"{measure}_verdict" not in cell:
+        return ""
+    name, verdict = f"{measure}_difference", cell[f"{measure}_verdict"]
+    if cell[name] is None:
+        return verdict
+    value, low, high = (number(cell[name + end], measure) for end in ("", "_low", "_high"))
+    return f"{value} [{low}, {high}]: {verdict}" if cell["interval_kind"] else f"{value}: {verdict}"
 
 
 def save_ablation(folder: Path, report: Mapping[str, Any], results: Sequence[Result | None]) -> None:

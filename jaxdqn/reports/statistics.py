@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from statistics import NormalDist
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from jaxdqn.settings.config import GAME_SETTINGS, SCORING_SETTINGS
 
 # If a quarter of all seeds fail, nine seeds show no failure 7.5% of the time. No method can then promise 95%.
 FEWEST_FOR_INTERVAL = 10
+FEWEST_FOR_DIFFERENCE = 4  # By chance alone, three seeds all beat three others, or all lose, one time in ten.
+
+Verdict = Literal["better", "worse", "cannot tell"]
 
 
 class Estimate(NamedTuple):
@@ -44,7 +47,12 @@ def interval(values: np.ndarray) -> tuple[float, float]:
         return np.nan, np.nan
     if count < FEWEST_FOR_INTERVAL:
         return ordered[0], ordered[-1]
-    means = np.sort(ordered[_resampled_middles(count)].mean(-1))
+    return _central(ordered[_resampled_middles(count)].mean(-1), count)
+
+
+def _central(resampled: np.ndarray, count: int) -> tuple[float, float]:
+    """The 95% interval of a figure of `count` seeds, from its value in each bootstrap resample."""
+    means = np.sort(resampled)
     # A plain bootstrap is too narrow: it takes the sample's spread for the true one. So reach further into its tails,
     # by the standard deviation of Student's t times Bessel's correction.
     tail = int(len(means) * NormalDist().cdf(-1.96 * (count / (count - 3)) ** 0.5))
@@ -67,8 +75,36 @@ def ranked(scores: Sequence[float | None] | np.ndarray) -> np.ndarray:
 def estimate(scores: Sequence[float | None] | np.ndarray) -> Estimate:
     """Across seeds, of which any may be None."""
     values = ranked(scores)
-    numbers = (interquartile_mean(values), *interval(values))
+    return _finite(interquartile_mean(values), *interval(values))
+
+
+def _finite(*numbers: Any) -> Estimate:
     return Estimate(*(float(number) if np.isfinite(number) else None for number in numbers))
+
+
+def difference(scores: Sequence[float | None], baseline: Sequence[float | None]) -> tuple[Estimate, Verdict]:
+    """The `estimate` of `scores` less that of `baseline`, which has as many seeds, with the ends of `interval_kind`.
+
+    Of few seeds these are the range over all pairs, so a verdict needs every seed of one side above the other side's.
+    """
+    ours, theirs, count = np.sort(ranked(scores)), np.sort(ranked(baseline)), len(scores)
+    if count < 2:
+        low = high = np.nan
+    elif count < FEWEST_FOR_INTERVAL:
+        low, high = _gap(ours[[0, -1]], theirs[[-1, 0]])
+    else:
+        middles = _resampled_middles(count)  # Taken in reverse for the other side, so that the two are independent.
+        low, high = _central(_gap(ours[middles].mean(-1), theirs[middles[::-1]].mean(-1)), count)
+    found = _finite(_gap(interquartile_mean(ours), interquartile_mean(theirs)), low, high)
+    if count < FEWEST_FOR_DIFFERENCE or low <= 0 <= high:
+        return found, "cannot tell"
+    return found, "better" if low > 0 else "worse"
+
+
+def _gap(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """Two diverged figures are level."""
+    with np.errstate(invalid="ignore"):
+        return np.where(ours == theirs, 0, ours - theirs)
 
 
 def task_of(settings: Mapping[str, Any], *, scored: bool = True) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from jaxdqn.experiment.observers import Progress
 from jaxdqn.experiment.plan import Plan
 from jaxdqn.experiment.progress_bar import progress_bar
 from jaxdqn.experiment.result import Result
-from jaxdqn.reports.ablation_report import save_ablation, summarize_cell
+from jaxdqn.reports.ablation_report import save_ablation, summarize_cells
 from jaxdqn.settings.config import Config
 from jaxdqn.settings.names import is_piece
 from jaxdqn.settings.pieces import name_pieces, require_config
@@ -55,7 +55,8 @@ def ablate(
         collect: Train nothing, and tabulate the cells that have finished.
         progress: True for a progress bar, or a function to call with the cell's name every few seconds.
 
-    Returns what `--json` prints; its `cells` have `env`, `variant`, `score` and `best_evaluation`.
+    Returns what `--json` prints; its `cells` have `env`, `variant`, `score` and `best_evaluation`, and for each
+    measure a `_difference` from the full agent and a `_verdict`: better, worse or cannot tell.
     """
     devices.use_all_cpus()
     config, pieces = name_pieces(require_config(config).replace(num_envs=num_envs), pieces)
@@ -83,10 +84,7 @@ def ablate(
         "num_envs": config.num_envs,
         "seeds": first.seeds,
         "learning_rates": [run.config.learning_rate for run in first.runs[:: first.seeds]],
-        "cells": [
-            summarize_cell(plan.config.env, variant, result)
-            for (variant, _, plan), result in zip(cells, results, strict=True)
-        ],
+        "cells": summarize_cells([plan.config.env for _, _, plan in cells], results),
     }
     if (cell is None or collect) and devices.is_leader():
         save_ablation(Path(out), report, results)
