@@ -26,7 +26,7 @@ _GROUPS = {
     "network": "network",
     "double": "variants",
     "size": "Gridworld",
-    "sticky_actions": "Atari",
+    "sticky_actions": "Atari (MinAtar has sticky actions too)",
     "log_period": "logging, evaluating and saving",
 }
 

@@ -14,11 +14,12 @@ from jax import Array
 from jaxdqn.envs import gymnax_pictures, spaces
 from jaxdqn.envs.base import JaxEnv, Outcome, Pictures
 from jaxdqn.envs.interface import Bounds, Interface
+from jaxdqn.envs.sticky import StickyActions
 from jaxdqn.errors import UsageError, unknown
 from jaxdqn.exploration import legal_actions
 from jaxdqn.observation_stores import PairStore
 from jaxdqn.settings import names
-from jaxdqn.settings.config import Config
+from jaxdqn.settings.config import MAX_STEPS, Config
 
 
 class GymnaxEnv(JaxEnv):
@@ -151,7 +152,7 @@ def _like(value: Any, example: Array) -> Array:
     return value.astype(example.dtype)
 
 
-def from_id(config: Config) -> GymnaxEnv:
+def from_id(config: Config) -> JaxEnv:
     """The registered environment `config.env`, in any case and punctuation."""
     env_id, registered = config.env, {names.squash(known): known for known in gymnax.registered_envs}
     if names.squash(env_id) not in registered:
@@ -161,11 +162,13 @@ def from_id(config: Config) -> GymnaxEnv:
         env, params = gymnax.make(env_id)
     except OSError as error:
         raise UsageError(f"env {env_id} could not fetch its data: {error}") from error
-    binary = type(env).__module__.startswith("gymnax.environments.minatar.")
     env = FixedBandit() if isinstance(env, SimpleBandit) else env
     if jax.config.values["jax_enable_x64"]:
         _require_64_bit_support(env_id, env, params)
-    return _wrapped(config, env, params, binary=binary)
+    if config.max_episode_steps == 0 and env_id != "Freeway-MinAtar":  # The original Freeway has its limit too.
+        params = params.replace(max_steps_in_episode=MAX_STEPS)
+    game = _wrapped(config, env, params, binary=names.is_minatar(env_id))
+    return StickyActions(game, config.sticky_actions) if config.sticky_actions else game
 
 
 def _require_64_bit_support(env_id: str, env: Any, params: Any) -> None:
@@ -193,7 +196,7 @@ def from_piece(config: Config, piece: Any) -> GymnaxEnv:
 
 
 def _wrapped(config: Config, env: Any, params: Any, *, binary: bool = False) -> GymnaxEnv:
-    if config.max_episode_steps is not None:
+    if config.max_episode_steps:
         params = params.replace(max_steps_in_episode=config.max_episode_steps)
     return GymnaxEnv(env, params, binary=binary, one_hot=config.one_hot, scaled=config.scale_observations)
 

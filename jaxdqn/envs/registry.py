@@ -32,9 +32,17 @@ def _gymnax_ids() -> list[str]:
     return gymnax_envs.discrete_ids()
 
 
+def _minatar_protocol(config: Config) -> str:
+    if not names.is_minatar(config.env):
+        return ""
+    steps = config.max_episode_steps
+    limit = "gymnax's time limit" if steps is None else "no time limit but the game's own"
+    return f"{config.env}: sticky_actions {config.sticky_actions:g}, {f'at most {steps:,} steps' if steps else limit}"
+
+
 SUITES: dict[names.Kind, Suite] = {
     "gridworld": Suite(gridworld_graded.make, ids=lambda: ["gridworld"], grades=gridworld_graded.grade_names),
-    "gymnax": Suite(_gymnax, ids=_gymnax_ids),
+    "gymnax": Suite(_gymnax, ids=_gymnax_ids, protocol=_minatar_protocol),
     "atari": Suite(
         lambda config, _: atari.Atari(config),
         ids=lambda: names.ATARI_GAMES,

@@ -34,7 +34,8 @@ class Config:
     env: str = setting("gridworld", "gridworld, a gymnax id, an Atari game, or your own as module:name")
     steps: int = setting(100_000, "length of a run; rounds up to a multiple of num_envs", **_STEPS)
     num_envs: int = setting(1, "environments stepped together in one run", low=1, high=65_536)
-    max_episode_steps: int | None = setting(None, "time limit of an episode; none keeps the environment's", **_STEPS)
+    max_episode_steps: int | None = setting(None, "time limit of an episode; none keeps the environment's, and 0 lifts "
+                                            "the one that gymnax adds to MinAtar", low=0, high=MAX_STEPS)
 
     epsilon: float = setting(0.1, "chance of a random action, once annealed", **_SHARE, traced=True)
     epsilon_start: float = setting(1.0, "that chance until learning starts", **_SHARE, traced=True)
@@ -100,7 +101,8 @@ class Config:
     noise: float = setting(0.0, "uniform noise in [0, noise) on observations", low=0, only="gridworld")
     holdout: float = setting(0.0, "share of layouts kept out of training", low=0, high=0.99, only="gridworld")
 
-    sticky_actions: float = setting(0.0, "chance that a frame repeats the last action", **_SHARE, only="atari")
+    sticky_actions: float = setting(0.0, "chance that a frame repeats the last action", **_SHARE,
+                                    only="atari or minatar")
     life_loss: Literal["end", "discount", "ignore"] = setting(
         "end", "a lost life ends the episode, only stops bootstrapping, or is ignored", only="atari")
     frame_size: int = setting(84, "pixels along a side of a frame", low=42, high=160, only="atari")
@@ -135,7 +137,7 @@ class Config:
         """The defaults with each layer of settings on top of the last. Only the outcome has to be consistent.
 
         Giving `tau` clears `target_period` from the layers below, and the reverse. Naming another kind of environment
-        drops the settings of the old kind.
+        drops the settings that do not apply to it.
         """
         values: dict[str, Any] = {}
         for layer in map(clean_keys, layers):
@@ -205,7 +207,7 @@ class Config:
         """Random actions at the start of an evaluation episode. Without them, all episodes might be the same one."""
         if self.eval_random_steps is not None:
             return self.eval_random_steps
-        return RANDOM_OPENING if self.eval_epsilon == 0 and names.has_no_chance(self.env) else 0
+        return RANDOM_OPENING if self.eval_epsilon == self.sticky_actions == 0 and names.has_no_chance(self.env) else 0
 
     def ticks_in(self, steps: int) -> int:
         return -(-steps // self.num_envs)
@@ -258,12 +260,22 @@ class Config:
             raise UsageError(f"extra may not reuse the name of the setting {name}")
 
     def _check_environment(self) -> None:
-        kind = self.kind
         for name, field in FIELDS.items():
-            if field.metadata.get("only", kind) != kind and getattr(self, name) != field.default:
+            if not _applies(name, self.env) and getattr(self, name) != field.default:
                 raise UsageError(f"{name} applies to {field.metadata['only']} only, and env is {self.env!r}")
+        if self.max_episode_steps == 0 and not names.is_minatar(self.env):
+            raise UsageError(f"max_episode_steps 0 applies to minatar only, and env is {self.env!r}; give a number")
         if self.holdout and self.size > MAX_LISTED_SIZE:
             raise UsageError(f"holdout needs size {MAX_LISTED_SIZE} or less, where every board can be listed")
+
+
+def _family(env: str) -> str:
+    return "minatar" if names.is_minatar(env) else names.kind_of(env)
+
+
+def _applies(name: str, env: str) -> bool:
+    only = FIELDS[name].metadata.get("only")
+    return only is None or _family(env) in only.split(" or ")
 
 
 def _with_env(values: dict[str, Any], env: str) -> dict[str, Any]:
@@ -275,8 +287,8 @@ def _with_env(values: dict[str, Any], env: str) -> dict[str, Any]:
                 f"MinAtar has no {env}: choose from {', '.join(names.MINATAR_GAMES)}. For the real game use the preset "
                 f"atari, or give env {names.atari_game(env)}-v5 to keep these settings"
             )
-    if names.kind_of(env) != names.kind_of(old):
-        values = {name: value for name, value in values.items() if "only" not in FIELDS[name].metadata}
+    if _family(env) != _family(old):
+        values = {name: value for name, value in values.items() if _applies(name, env)}
         if values.get("network") in ATARI_NETWORKS:
             del values["network"]
     return values | {"env": env}

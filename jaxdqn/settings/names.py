@@ -41,6 +41,10 @@ def minatar_id(name: str) -> str | None:
     return next((f"{game}-MinAtar" for game in MINATAR_GAMES if game.lower() == squash(name)), None)
 
 
+def is_minatar(env: str) -> bool:
+    return kind_of(env) == "gymnax" and squash(env).endswith("minatar")
+
+
 def is_bare_game(name: str) -> bool:
     """Whether `name` is an Atari game's name alone, as `Pong` is and `Pong-v5` is not."""
     return squash(name) == (atari_game(name) or "-").lower()

@@ -19,7 +19,7 @@ def setting(default: Any, doc: str, **rules: Any) -> Any:
     """A dataclass field with its documentation and rules.
 
     Rules: `low`, `above` and `high` bound a number; `choices` lists the names of a setting that also takes a user's
-    piece; `only` names the one kind of environment it applies to; `traced` marks a number that sweeps vmap over.
+    piece; `only` names the environments it applies to, joined by `or`; `traced` marks a number that sweeps vmap over.
     """
     metadata = {"doc": doc, **rules}
     if isinstance(default, dict):
