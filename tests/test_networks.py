@@ -27,6 +27,8 @@ def value_and_gradients(function, *arguments):
         ("cpu", 5, 4, 2, 8, {}),
         ("cpu", 20, 4, 2, 8, {"forward_mode": True}),
         ("cpu", 5, 3, 1, 16, {"padding": 1, "forward_mode": True}),
+        ("cpu", 5, 3, 1, 4, {"padding": 3}),  # Enough windows for another form of the weights' gradient.
+        ("cpu", 40, 3, 1, 4, {"padding": 3}),
         ("cpu", 5, 3, 1, 4, {"padding": 1, "channels_first": True}),
         ("gpu", 5, 4, 2, 8, {}),
         ("gpu", 5, 3, 1, 4, {}),

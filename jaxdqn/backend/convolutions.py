@@ -16,6 +16,7 @@ from jaxdqn.backend import machine, products
 from jaxdqn.backend.cpu_forms import materialize, transpose
 
 _FEW_CHANNELS = 16
+_TERM_COST = 1.75  # Of writing one number of the shifted sums' terms, against one of the windows.
 
 
 def blocks(images: Array, size: int, *, channels_first: bool = False) -> Array:
@@ -37,7 +38,8 @@ def convolve(images: Array, weights: Array, bias: Array, span: int, *, training:
     """float32 (batch, rows, columns, filters), for `weights` (taps * channels, filters). See `products.fastest`."""
     (batch, height, width, channels), filters = images.shape, len(bias)
     images, matmul = materialize(images.astype(weights.dtype)), products.fastest(weights.dtype, training=training)
-    if machine.on_cpu() and 2 * filters < channels:
+    rows, columns = height - span + 1, width - span + 1
+    if machine.on_cpu() and _TERM_COST * height * width * filters < rows * columns * channels:
         # Every pixel times every tap: with few filters, that is less to write than the windows are.
         by_tap = transpose(weights.reshape(span**2, channels, filters)[::-1], 1, 0, 2).reshape(channels, -1)
         terms = matmul(images.reshape(-1, channels), by_tap).reshape(batch, height, width, span**2, filters)
@@ -48,7 +50,7 @@ def convolve(images: Array, weights: Array, bias: Array, span: int, *, training:
     y = matmul(windows.reshape(-1, len(weights)), weights)
     if machine.on_cpu():  # Rows of a few filters are too short for its vector loops.
         y, bias = y.reshape(batch, -1), materialize(jnp.tile(bias, len(y) // batch))
-    return (y + bias[None]).reshape(*windows.shape[:3], filters)
+    return (y + bias[None]).reshape(batch, rows, columns, filters)
 
 
 def _taps(span: int) -> list[tuple[int, int]]:
