@@ -63,6 +63,11 @@ def device_count(runs: int, *, on_host: bool) -> int:
     return 1 if on_host and on_cpu() else min(runs, jax.device_count())
 
 
+def runs_per_device(runs: int, *, on_host: bool) -> int:
+    """On the fullest device."""
+    return -(-runs // device_count(runs, on_host=on_host))
+
+
 class Spread:
     """A layout of `runs` runs along the first axis of arrays, padded to fill its devices and their turns evenly.
 

@@ -12,7 +12,7 @@ from jaxdqn.agent.state import TrainState
 from jaxdqn.backend import machine, tuning
 from jaxdqn.dqn import DQN
 from jaxdqn.envs.base import HostEnv, HostStep
-from jaxdqn.experiment.devices import RunFunction, Spread, device_count, size_of
+from jaxdqn.experiment.devices import RunFunction, Spread, runs_per_device, size_of
 from jaxdqn.experiment.plan import Run
 from jaxdqn.experiment.timing import Program, Stopwatch
 from jaxdqn.loops import host, learning
@@ -198,7 +198,7 @@ def make_runner(dqn: DQN, runs: int, stopwatch: Stopwatch, *, only_run: bool, de
         network=config.network,
         built_in=not own,
         on_host=on_host,
-        runs_per_device=-(-runs // device_count(runs, on_host=on_host)),
+        runs_per_device=runs_per_device(runs, on_host=on_host),
         only_run=only_run,
     )
     chosen = tuning.tune(work)

@@ -280,7 +280,7 @@ def _applies(name: str, env: str) -> bool:
 
 def _with_env(values: dict[str, Any], env: str) -> dict[str, Any]:
     old = values.get("env", "gridworld")
-    if old.endswith("-MinAtar"):
+    if names.is_minatar(old):
         env = names.minatar_id(env) or env
         if names.is_bare_game(env):
             raise UsageError(
