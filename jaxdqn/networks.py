@@ -22,8 +22,8 @@ CONVOLUTIONS = {
 IMPALA_STAGES = (16, 32, 32)  # Filters.
 FIXED_HIDDEN = {"linear": (), "atari2013": (256,), "atari2015": (512,), "impala": (256,)}
 _BLOCKS = 21  # Along a side of a frame, for the first convolution.
-_DIFFERENCES_SCALE = 4 / 255
-_CHANGE_GAIN = 2  # Few pixels change between frames, and at small sizes only faintly. The scenery would drown them.
+_DIFFERENCES_SCALE = 2 / 255
+_CHANGE_GAIN = 4  # Few pixels change between frames, and at small sizes only faintly. The scenery would drown them.
 
 
 class _Gains(NamedTuple):
@@ -42,7 +42,7 @@ def dueling_q(value: Array, advantages: Array) -> Array:
 
 
 def frame_differences(stacks: Array) -> Array:
-    """2 (frame - next frame), and the newest less its mean: uint8 (batch, stack, height, width) -> int16."""
+    """4 (frame - next frame), and the newest less its mean: uint8 (batch, stack, height, width) -> int16."""
     frames = materialize(stacks).reshape(*stacks.shape[:2], -1).astype(jnp.int16)
     newest = frames[:, -1:]
     mean = (newest.sum(-1, jnp.int32, keepdims=True) // newest.shape[-1]).astype(jnp.int16)

@@ -82,7 +82,7 @@ def test_max_pool_and_its_gradient_are_those_of_xla():
 
 def test_frame_differences_by_hand():
     stacks = np.array([[[[0, 255]], [[255, 5]], [[10, 30]]]], np.uint8)
-    assert networks.frame_differences(stacks).tolist() == [[[[-510, 500]], [[490, -50]], [[-10, 10]]]]
+    assert networks.frame_differences(stacks).tolist() == [[[[-1020, 1000]], [[980, -100]], [[-10, 10]]]]
 
 
 def test_a_network_has_forward_and_second_derivatives_under_vmap():
@@ -174,7 +174,7 @@ def test_atari_light_by_hand():
     params = jax.jit(network.init)(KEY, frames)["params"]
 
     def by_hand(frames):
-        x = networks.frame_differences(frames).transpose(0, 2, 3, 1) * (4 / 255)
+        x = networks.frame_differences(frames).transpose(0, 2, 3, 1) * (2 / 255)
         for name, filters in (("conv_0", 16), ("conv_1", 32)):
             x = jax.nn.relu(layers.Conv(filters, 4, 2).apply({"params": params[name]}, 6**0.5 * x))
         for name in ("hidden_0", "hidden_1"):

@@ -45,10 +45,10 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
         epsilon_steps=1_000_000, eval_episodes=30, eval_epsilon=0.05, eval_max_steps=4500,
     )),
     "atari-fast": ("Atari on a laptop's CPU, from small frames", dict(
-        env="Pong", steps=225_000, num_envs=36, steps_per_update=12, batch_size=32, replay_capacity=300_000,
+        env="Pong", steps=216_000, num_envs=36, steps_per_update=12, batch_size=32, replay_capacity=300_000,
         replay_share=0.2, learning_starts=4000, network="atari_light", hidden=(128, 128), frame_size=42,
         frame_differences=True, dueling=True, prioritized=True, priority_exponent=0.7, n_step=32, n_step_end=3,
-        n_step_steps=380_000, gamma=0.97, learning_rate=1e-3, learning_rate_decay="linear", optimizer_epsilon=1e-7,
+        n_step_steps=250_000, gamma=0.97, learning_rate=1e-3, learning_rate_decay="linear", optimizer_epsilon=1e-5,
         target_period=720, epsilon=0.01, epsilon_steps=20_000, eval_episodes=16, eval_epsilon=0.001,
         eval_max_steps=4500,
     )),
