@@ -6,11 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tables import table
+from tables import table, with_text
 
 RESULTS = Path(__file__).resolve().parent / "results/gpu"
 PAGE = Path(__file__).resolve().parents[1] / "docs/gpu.md"
-START, END = "<!-- Written by scripts/gpu-checks -->\n", "<!-- End of what it writes -->\n"
 Rows = list[dict[str, Any]]
 
 
@@ -90,5 +89,4 @@ def markdown(results: Path) -> str:
 
 
 def write_docs(results: Path) -> None:
-    before, rest = PAGE.read_text().split(START)
-    PAGE.write_text(f"{before}{START}\n{markdown(results)}\n{END}{rest.split(END)[1]}")
+    PAGE.write_text(with_text(PAGE, "scripts/gpu-checks", markdown(results)))

@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import provenance
 
 import jaxdqn
-from jaxdqn.backend import machine
 from jaxdqn.experiment.files import free_name
 from jaxdqn.experiment.folder import Folder
 
@@ -47,7 +47,7 @@ def describe(result: jaxdqn.Result) -> dict[str, Any]:
         "env_steps": summary["env_steps"],
         "jax": summary["versions"]["jax"],
         "device": summary["device"],
-        "cpus": machine.usable_cpus(),
+        "processor": provenance.processor(),
         "training_returns": dict(zip(steps[measured].tolist(), returns[measured].round(2).tolist(), strict=True)),
     }
 
@@ -61,14 +61,12 @@ def main() -> None:
     options = parser.parse_args()
     if {"--seeds", "--sweep"} & set(shlex.split(options.arguments)):
         parser.error("the arguments must describe one run")
-    git = ["git", "-C", Path(jaxdqn.__file__).parent, "describe", "--always", "--dirty"]
-    commit = subprocess.run(git, capture_output=True, text=True).stdout.strip()
     options.save.touch()
     done = {(row["arguments"], row["seed"]) for row in map(json.loads, options.save.read_text().splitlines())}
     for seed in (seed for seed in options.seeds if (options.arguments, seed) not in done):
         with tempfile.TemporaryDirectory() as scratch:
             out = Path(scratch, str(seed))
-            row = {"arguments": options.arguments, "seed": seed, "commit": commit}
+            row = {"arguments": options.arguments, "seed": seed, "commit": provenance.commit()}
             row["seconds"] = round(train(options.arguments, seed, out), 1)
             with options.save.open("a") as file:
                 print(json.dumps(row | describe(jaxdqn.load(out))), file=file)

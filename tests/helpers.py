@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import os
 import subprocess
 import sys
 
@@ -56,6 +57,12 @@ def cli_json(capsys, *words):
 def spawn(*words, **options):
     command = [sys.executable, "-m", "jaxdqn", *map(str, words)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def stand_in(folder, name, script):
+    (folder / name).write_text(f"#!/usr/bin/env bash\n{script}\n")
+    (folder / name).chmod(0o755)
+    return os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "JAXDQN_EXTRAS": ""}
 
 
 def fingerprint(folder):

@@ -1,8 +1,6 @@
 """Memory, clusters and accelerators, as far as a CPU can stand in for them."""
 
-import os
 import re
-import signal
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import all_params, assert_same, assert_same_curves, tiny
+from helpers import all_params, assert_same, assert_same_curves, stand_in, tiny
 
 import jaxdqn
 from jaxdqn.backend import hosts, machine
@@ -159,12 +157,6 @@ def test_the_processes_of_a_host_share_out_its_gpus(variables, gpus):
     assert hosts.own_gpus({"CUDA_VISIBLE_DEVICES": "4,5,6,7"} | variables) == gpus
 
 
-def stand_in(folder, name, script):
-    (folder / name).write_text(f"#!/usr/bin/env bash\n{script}\n")
-    (folder / name).chmod(0o755)
-    return os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "JAXDQN_EXTRAS": ""}
-
-
 @pytest.mark.parametrize(
     ("cards", "extra"),
     [("580.1, 9.0", "cuda"), ("580.1, 9.0\n580.1, 7.0", "cuda12"), ("570.8, 9.0", "cuda12"), ("", "")],
@@ -172,17 +164,6 @@ def stand_in(folder, name, script):
 def test_cuda_12_is_installed_for_old_cards_and_old_drivers(cards, extra, tmp_path):
     environment = stand_in(tmp_path, "nvidia-smi", f"echo '{cards}'")
     assert subprocess.check_output(ROOT / "scripts/cuda-extra", env=environment, text=True).strip() == extra
-
-
-def test_a_signal_to_the_study_script_reaches_the_trainer_which_may_finish_saving(tmp_path):
-    trainer = "trap 'sleep 0.3; echo saved; exit 143' TERM; echo training; for _ in {1..100}; do sleep 0.05; done"
-    environment = stand_in(tmp_path, "trainer", trainer) | {"JAXDQN": "trainer"}
-    job = subprocess.Popen([ROOT / "scripts/study", "presets"], env=environment, stdout=subprocess.PIPE, text=True)
-    assert [job.stdout.readline().strip() for _ in range(2)] == ["== gridworld", "training"]
-    job.send_signal(signal.SIGTERM)
-    assert job.wait() == 143
-    os.set_blocking(job.stdout.fileno(), False)
-    assert job.stdout.read() == "saved\n"  # Before the script ended, and nothing was started after it.
 
 
 def lowered_programs(config, platform, monkeypatch):

@@ -1,6 +1,4 @@
-import runpy
 import types
-from pathlib import Path
 
 import matplotlib.figure
 import numpy as np
@@ -8,9 +6,11 @@ import pandas as pd
 import pytest
 import scipy.stats
 from helpers import cli, cli_json, fingerprint, tiny, tiny_flags
+from interval_coverage import SCORES, coverage
 from PIL import Image
 
 import jaxdqn
+from jaxdqn.experiment.plan import Plan
 from jaxdqn.reports import ablation_report, plots, statistics, tables
 
 
@@ -48,9 +48,8 @@ def test_few_seeds_show_their_range_and_call_it_that(seeds):
 @pytest.mark.parametrize("seeds", [10, 30])
 @pytest.mark.parametrize("name", ["normal", "lognormal", "humps 50/50", "humps 80/20", "humps 70/30, far"])
 def test_a_95_percent_interval_covers(name, seeds):
-    simulation = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/interval_coverage.py"))
     assert "[95% interval]" in tables.results_table(runs_of(range(seeds)), seeds).note
-    assert (0.93 if name == "normal" else 0.9) <= simulation["coverage"](simulation["SCORES"][name], seeds, 1000) < 0.99
+    assert (0.93 if name == "normal" else 0.9) <= coverage(SCORES[name], seeds, 1000) < 0.99
 
 
 def test_a_difference_by_hand():
@@ -80,6 +79,11 @@ def test_columns_that_are_alike_are_seldom_told_apart(seeds, failing):
     assert 0 < np.mean([statistics.difference(*pair)[1] != "cannot tell" for pair in pairs]) <= 0.05
 
 
+def ablation_table_of(envs, seeds, results):
+    plans = [Plan(jaxdqn.Config(env=env), seeds) for env in envs for _ in ablation_report.TITLES]
+    return ablation_report.ablation_table(ablation_report.make_report(plans, results))
+
+
 def test_an_ablation_sets_each_column_against_its_own_environments_full_agent():
     def result(*scores):
         curve, plan = np.array(scores, float)[:, None], types.SimpleNamespace(seeds=4)
@@ -87,8 +91,7 @@ def test_an_ablation_sets_each_column_against_its_own_environments_full_agent():
 
     first = [result(5, 6, 7, 8), result(1, 2, 3, 4), result(None, 6, 7, 9), result(*[None] * 4), None]
     second = [result(-4, -3, -2, -1), result(1, 2, 3, 4), None, None, None]
-    cells = ablation_report.summarize_cells(["a"] * 5 + ["b"] * 5, first + second)
-    table = ablation_report.ablation_table(dict(cells=cells, learning_rates=[1e-4], steps=10, num_envs=1, seeds=4))
+    table = ablation_table_of(["CartPole-v1", "Acrobot-v1"], 4, first + second)
     assert [row[2:] for row in table.rows if row[1] == "final score, less the full agent's"] == [
         ["", "-4.00 [-7.00, -1.00]: worse", "0.00 [-, 4.00]: cannot tell", "worse", ""],
         ["", "5.00 [2.00, 8.00]: better", "", "", ""],
@@ -190,16 +193,13 @@ def test_ablation_runs_by_cell_picks_up_and_collects(tmp_path, capsys):
 
 
 def test_the_published_row_stands_beside_atari():
-    cells = ablation_report.summarize_cells(["River Raid"] * 5, [None] * 5)
-    table = ablation_report.ablation_table(dict(cells=cells, learning_rates=[1e-4], steps=10, num_envs=1, seeds=1))
+    table = ablation_table_of(["River Raid"], 1, [None] * 5)
     assert table.rows[-1][2:] == ["7,446.6", "4,102.8", "2,867.7", "1,453.0", "2,346.9"]
 
 
 @pytest.mark.parametrize(("seeds", "kind"), [(4, "range"), (10, "95% interval")])
 def test_an_ablation_names_its_brackets(seeds, kind):
-    cells = ablation_report.summarize_cells(["gridworld"] * 5, [None] * 5)
-    table = ablation_report.ablation_table(dict(cells=cells, learning_rates=[1e-4], steps=10, num_envs=1, seeds=seeds))
-    assert table.note.endswith(f"{seeds} seeds [{kind}].")
+    assert ablation_table_of(["gridworld"], seeds, [None] * 5).note.endswith(f"{seeds} seeds [{kind}].")
 
 
 def test_one_lost_board_never_rounds_to_100_percent():

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxdqn.experiment.files import write_text
+from jaxdqn.experiment.plan import Plan
 from jaxdqn.experiment.result import Result
 from jaxdqn.reports import plots
 from jaxdqn.reports.statistics import (
@@ -42,15 +43,21 @@ _MEASURES = {"score": "final score", "best_evaluation": "best evaluation", "win_
 _AtBestRates = dict[str, tuple[float, list[float | None]]]  # For each measure, its best rate and the seeds' values.
 
 
-def summarize_cells(envs: Sequence[str], results: Sequence[Result | None]) -> list[dict[str, Any]]:
-    """From each cell's environment and result, by environment and then as in `TITLES`. None is an unfinished cell."""
-    cells = []
-    for env, variant, result in zip(envs, itertools.cycle(TITLES), results):
+def make_report(plans: Sequence[Plan], results: Sequence[Result | None]) -> dict[str, Any]:
+    """From each cell's plan and result, by environment and then as in `TITLES`. None is an unfinished cell."""
+    cells, first = [], plans[0]
+    for plan, variant, result in zip(plans, itertools.cycle(TITLES), results):
         best = _at_best_rates(result) if result is not None else {}
         if variant == "full":
             full = best
-        cells.append(_cell(env, variant, result, best, {} if variant == "full" else full))
-    return cells
+        cells.append(_cell(plan.config.env, variant, result, best, {} if variant == "full" else full))
+    return {
+        "steps": first.config.steps,
+        "num_envs": first.config.num_envs,
+        "seeds": first.seeds,
+        "learning_rates": [run.config.learning_rate for run in first.runs[:: first.seeds]],
+        "cells": cells,
+    }
 
 
 def _cell(env: str, variant: str, result: Result | None, best: _AtBestRates, full: _AtBestRates) -> dict[str, Any]:
@@ -142,14 +149,19 @@ def save_ablation(folder: Path, report: Mapping[str, Any], results: Sequence[Res
     writer.writeheader()
     writer.writerows(cells)
     write_text(folder / "ablation.csv", text.getvalue())
+    draw_ablation(folder / "ablation.png", report, results)
+
+
+def draw_ablation(out: Path, report: Mapping[str, Any], results: Sequence[Result | None]) -> None:
+    """Each finished cell's curves at its best rate. Without any, nothing is written."""
     lines: dict[str, list[plots.Line]] = {}
-    for cell, result in zip(cells, results, strict=True):
+    for cell, result in zip(report["cells"], results, strict=True):
         if result is not None:
             best = plots.lines_of(result)[report["learning_rates"].index(cell["score_learning_rate"])]
             lines.setdefault(cell["env"], []).append(best._replace(name=TITLES[cell["variant"]]))
     if not lines:
         return
-    with plots.figure_file(folder / "ablation.png", 10.2, 3.2 * len(lines)) as figure:
+    with plots.figure_file(out, 10.2, 3.2 * len(lines)) as figure:
         for part, env in zip(figure.subfigures(len(lines), squeeze=False)[:, 0], lines, strict=True):
             panels = part.subplots(1, 3)
             for axes, curve in zip(panels, ("score", "loss", "q"), strict=True):

@@ -15,7 +15,7 @@ from jaxdqn.experiment.observers import Progress
 from jaxdqn.experiment.plan import Plan
 from jaxdqn.experiment.progress_bar import progress_bar
 from jaxdqn.experiment.result import Result
-from jaxdqn.reports.ablation_report import save_ablation, summarize_cells
+from jaxdqn.reports.ablation_report import make_report, save_ablation
 from jaxdqn.settings.config import Config
 from jaxdqn.settings.names import is_piece
 from jaxdqn.settings.pieces import name_pieces, require_config
@@ -77,15 +77,7 @@ def ablate(
         Result(folder.path) if folder.has_experiment and folder.read_manifest().finished else None
         for _, folder, _ in cells
     ]
-    first = cells[0][2]
-    report = {
-        "path": str(out),
-        "steps": config.steps,
-        "num_envs": config.num_envs,
-        "seeds": first.seeds,
-        "learning_rates": [run.config.learning_rate for run in first.runs[:: first.seeds]],
-        "cells": summarize_cells([plan.config.env for _, _, plan in cells], results),
-    }
+    report = {"path": str(out), **make_report([plan for _, _, plan in cells], results)}
     if (cell is None or collect) and devices.is_leader():
         save_ablation(Path(out), report, results)
     return report
