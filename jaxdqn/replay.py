@@ -72,6 +72,7 @@ class ReplayBuffer:
 
     With `shrinking`, a pair (length, steps), windows fall from `n_step` to that length in a straight line, while that
     many transitions are added. With a `share` below 1, only that newest share of all the ticks added is drawn from.
+    Once `share_steps` transitions have been added, no further ones are left out until the buffer is full.
     """
 
     store: ObservationStore
@@ -81,6 +82,7 @@ class ReplayBuffer:
     prioritized: bool = False
     shrinking: tuple[int, int] | None = None
     share: float = 1.0
+    share_steps: int | None = None
 
     @property
     def ticks_kept(self) -> int:
@@ -124,7 +126,10 @@ class ReplayBuffer:
         return self._ticks_drawn(replay.ticks) * self.num_envs
 
     def _ticks_drawn(self, ticks: Array) -> Array:
-        return jnp.minimum(jnp.ceil(self.share * ticks).astype(jnp.int32) if self.share < 1 else ticks, self.ticks_kept)
+        if self.share < 1:
+            early = ticks if self.share_steps is None else jnp.minimum(ticks, self.share_steps // self.num_envs)
+            ticks = jnp.ceil(self.share * early).astype(jnp.int32) + ticks - early
+        return jnp.minimum(ticks, self.ticks_kept)
 
     def sample(
         self, replay: Replay, key: Array, batch_size: int, gamma: ArrayLike, importance: Array | float = 1.0

@@ -80,9 +80,12 @@ def test_windows_shrink_in_a_straight_line_and_then_hold(ticks, length):
 
 
 @pytest.mark.parametrize("prioritized", [False, True])
-@pytest.mark.parametrize(("ticks", "oldest"), [(1, 0), (8, 6), (13, 9), (20, 15), (27, 22)])
-def test_only_the_newest_share_is_drawn_up_to_the_capacity(prioritized, ticks, oldest):
-    buffer = ReplayBuffer(IDS, 10, 2, prioritized=prioritized, share=0.25)
+@pytest.mark.parametrize(
+    ("steps", "ticks", "oldest"),
+    [(None, 1, 0), (None, 8, 6), (None, 13, 9), (None, 27, 22), (16, 4, 3), (16, 10, 6), (16, 13, 8)],
+)
+def test_only_the_newest_share_is_drawn_up_to_the_capacity(prioritized, steps, ticks, oldest):
+    buffer = ReplayBuffer(IDS, 10, 2, prioritized=prioritized, share=0.25, share_steps=steps)
     batch = buffer.sample(plain(buffer, ticks), jax.random.key(0), 500, 0.9)
     assert set(batch.obs.tolist()) == set(range(2 * oldest, 2 * ticks))
 

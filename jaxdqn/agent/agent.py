@@ -33,9 +33,10 @@ class Agent:
         self.head = build.make_head(config, pieces.get("loss"))
         self.optimizer = build.make_optimizer(config, pieces.get("optimizer"))
         self.target_update = build.make_target_update(config, pieces.get("target_update"))
-        capacity, share = (config.replay_capacity, config.replay_share) if config.replay else (config.batch_size, 1.0)
+        capacity = config.replay_capacity if config.replay else config.batch_size
+        share = (config.replay_share, config.replay_share_steps) if config.replay else ()
         self.buffer = ReplayBuffer(
-            self.env.store, capacity, config.num_envs, config.n_step, config.prioritized, config.shrinking, share
+            self.env.store, capacity, config.num_envs, config.n_step, config.prioritized, config.shrinking, *share
         )
 
     def step(self, state: TrainState) -> tuple[TrainState, dict[str, Array]]:

@@ -21,6 +21,7 @@ _READ_IF: dict[tuple[str, ...], tuple[str, Callable[[Config], object]]] = {
     ("epsilon_start",): ("epsilon_steps above 0", lambda config: config.epsilon_steps),
     ("tau", "target_period"): ("target_network", lambda config: config.target_network),
     ("replay_capacity", "replay_share"): ("replay", lambda config: config.replay),
+    ("replay_share_steps",): ("replay_share below 1", lambda config: config.replay and config.replay_share < 1),
     ("n_step_steps",): ("n_step_end below n_step", lambda config: config.shrinking is not None),
     ("priority_exponent", "importance_start"): ("prioritized", lambda config: config.prioritized),
     ("munchausen_temperature", "munchausen_scale"): ("munchausen", lambda config: config.munchausen),

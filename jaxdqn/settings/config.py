@@ -46,6 +46,7 @@ class Config:
     replay_capacity: int = setting(10_000, "transitions kept; rounds up to a multiple of num_envs",
                                    low=1, high=50_000_000)
     replay_share: float = setting(1.0, "draw only from this newest share of all the steps so far", above=0, high=1)
+    replay_share_steps: int | None = setting(None, "replay_share: steps after which no more are left out", **_STEPS)
     batch_size: int = setting(64, "transitions in one update", low=1, high=65_536)
     learning_starts: int = setting(1000, "steps before the first update", low=0, high=MAX_STEPS)
     steps_per_update: int = setting(1, "steps between updates", **_STEPS)

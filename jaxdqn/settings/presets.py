@@ -46,11 +46,11 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
     )),
     "atari-fast": ("Atari on a laptop's CPU, from small frames", dict(
         env="Pong", steps=216_000, num_envs=36, steps_per_update=12, batch_size=32, replay_capacity=300_000,
-        replay_share=0.2, learning_starts=4000, network="atari_light", hidden=(128, 128), frame_size=42,
-        frame_differences=True, dueling=True, prioritized=True, priority_exponent=0.7, n_step=32, n_step_end=3,
-        n_step_steps=250_000, gamma=0.97, learning_rate=1e-3, learning_rate_decay="linear", optimizer_epsilon=1e-5,
-        target_period=720, epsilon=0.01, epsilon_steps=20_000, eval_episodes=16, eval_epsilon=0.001,
-        eval_max_steps=4500,
+        replay_share=0.2, replay_share_steps=100_000, learning_starts=4000, network="atari_light", hidden=(128, 128),
+        frame_size=42, frame_differences=True, dueling=True, prioritized=True, priority_exponent=0.7, n_step=32,
+        n_step_end=3, n_step_steps=250_000, gamma=0.97, learning_rate=1e-3, learning_rate_decay="linear",
+        optimizer_epsilon=1e-5, target_period=720, epsilon=0.01, epsilon_steps=20_000, eval_episodes=16,
+        eval_epsilon=0.001, eval_max_steps=4500,
     )),
     "atari-nature": ("Atari, with the settings of Mnih et al. 2015", dict(
         env="Breakout", steps=50_000_000, steps_per_update=4, batch_size=32, replay_capacity=1_000_000,
