@@ -1,6 +1,6 @@
 """The finished cells of the studies: each is one experiment's scores and thinned curves, as a file of JSON.
 
-python benchmarks/study_cells.py FOLDER FILE COMMAND    saves one; `scripts/study` does so as each finishes
+python benchmarks/study_cells.py FOLDER FILE COMMAND < ORIGIN    saves one, as `scripts/study` does; see provenance.py
 """
 
 import json
@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import provenance
 
 import jaxdqn
 from jaxdqn.experiment.files import write_text
@@ -18,7 +17,8 @@ from jaxdqn.settings.config import FIELDS
 
 RESULTS = Path(__file__).resolve().parent / "results/studies"
 FORMAT = 1
-_CURVES = ("return", "loss", "loss_std", "q", "score", "diverged", "win_rate", "q_error")
+_AT_A_POINT = ("score", "diverged", "win_rate", "q_error")
+_OVER_AN_INTERVAL = ("return", "loss", "q")
 _LOG_POINTS = 20  # Kept, besides those with an evaluation.
 
 
@@ -38,15 +38,14 @@ class Cell:
         return np.array(self.record["steps"]), self.curves[name][slice(None) if runs is None else runs]
 
 
-def save(result: jaxdqn.Result, path: Path, command: str) -> None:
-    summary, plan, (steps, scores) = result.summary(), result.plan, result.curve("score")
-    kept = ~np.isnan(scores).all(0)
-    kept[:: -max(1, len(steps) // _LOG_POINTS)] = True
+def save(result: jaxdqn.Result, path: Path, command: str, origin: dict[str, str]) -> None:
+    summary, plan, (steps, curves) = result.summary(), result.plan, thinned(result)
+    if not summary["finished"]:
+        raise ValueError(f"{result.path} has not finished")
     record = {
         "format": FORMAT,
         "command": command,
-        "commit": provenance.commit(),
-        "processor": provenance.processor(),
+        **origin,
         **{name: summary[name] for name in ("device", "precision", "versions")},
         "train_seconds": round(summary["train_seconds"]),
         "settings": {name: getattr(plan.config, name) for name in FIELDS},
@@ -54,12 +53,30 @@ def save(result: jaxdqn.Result, path: Path, command: str) -> None:
         "seed": plan.seed,
         "sweep": plan.sweep,
         "runs": result.runs,
-        "steps": steps[kept].tolist(),
-        "curves": {name: _rounded(result.curve(name)[1][:, kept]) for name in _CURVES if name in result.curves},
+        "steps": steps.tolist(),
+        "curves": {name: _rounded(values) for name, values in curves.items()},
     }
     lines = (f"{json.dumps(name)}: {json.dumps(value, separators=(',', ':'))}" for name, value in record.items())
     path.parent.mkdir(parents=True, exist_ok=True)
     write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def thinned(result: jaxdqn.Result) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Steps (points,) and curves (runs, points). A point that is kept takes in the intervals of those dropped."""
+    steps, scores = result.curve("score")
+    kept = ~np.isnan(scores).all(0)
+    kept[:: -max(1, len(steps) // _LOG_POINTS)] = True
+    starts = np.r_[0, np.flatnonzero(kept)[:-1] + 1]
+
+    def pooled(values: np.ndarray) -> np.ndarray:
+        known = ~np.isnan(values)
+        return np.add.reduceat(np.where(known, values, 0), starts, 1) / np.add.reduceat(known, starts, 1, int)
+
+    curves = {name: result.curve(name)[1][:, kept] for name in _AT_A_POINT if name in result.curves}
+    with np.errstate(invalid="ignore"):
+        curves |= {name: pooled(result.curve(name)[1]) for name in _OVER_AN_INTERVAL}
+        squares = pooled(result.curve("loss_std")[1] ** 2 + result.curve("loss")[1] ** 2)
+        return steps[kept], curves | {"loss_std": np.sqrt(np.maximum(squares - curves["loss"] ** 2, 0))}
 
 
 def _rounded(curves: np.ndarray) -> list[list[Any]]:
@@ -68,4 +85,4 @@ def _rounded(curves: np.ndarray) -> list[list[Any]]:
 
 if __name__ == "__main__":
     folder, file, command = sys.argv[1:]
-    save(jaxdqn.load(folder), Path(file), command)
+    save(jaxdqn.load(folder), Path(file), command, json.load(sys.stdin))

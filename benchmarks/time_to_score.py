@@ -47,7 +47,6 @@ def describe(result: jaxdqn.Result) -> dict[str, Any]:
         "env_steps": summary["env_steps"],
         "jax": summary["versions"]["jax"],
         "device": summary["device"],
-        "processor": provenance.processor(),
         "training_returns": dict(zip(steps[measured].tolist(), returns[measured].round(2).tolist(), strict=True)),
     }
 
@@ -66,7 +65,7 @@ def main() -> None:
     for seed in (seed for seed in options.seeds if (options.arguments, seed) not in done):
         with tempfile.TemporaryDirectory() as scratch:
             out = Path(scratch, str(seed))
-            row = {"arguments": options.arguments, "seed": seed, "commit": provenance.commit()}
+            row = {"arguments": options.arguments, "seed": seed, **provenance.origin()}
             row["seconds"] = round(train(options.arguments, seed, out), 1)
             with options.save.open("a") as file:
                 print(json.dumps(row | describe(jaxdqn.load(out))), file=file)

@@ -13,7 +13,7 @@ from jaxdqn.backend.cpu_forms import materialize, transpose
 Matmul = Callable[[Array, Array], Array]
 
 _SMALL_ON_CPU, _SMALL_ON_GPU = 2**15, 2**17  # Multiplications.
-_MANY_ROWS = 512
+_MANY_ROWS = 512  # Past which a transposed copy costs more than a slower kernel does.
 _NARROW = 6  # Rows, inputs or outputs; each may cost a term or a call of its own.
 
 
@@ -54,8 +54,8 @@ def _on_gpu(x: Array, weights: Array) -> Array:
 
 
 def _weights_gradient_on_cpu(x: Array, grad: Array) -> Array:
-    """XLA's fastest kernels do not take a transposed left operand, so we copy whichever is less to copy."""
-    if len(x) > _MANY_ROWS:  # Then Eigen's, which need no copy, are faster, if the narrower operand is on the left.
+    """x.T @ grad. XLA's fastest kernels take no transposed left operand, so we copy whichever is less to copy."""
+    if len(x) > _MANY_ROWS:  # Eigen's need no copy. They are fast only with the narrower operand on the left.
         x, grad = materialize((x, grad))
         return x.T @ grad if x.shape[1] <= grad.shape[1] else transpose(grad.T @ x, 1, 0)
     if x.size <= grad.size + x.shape[1] * grad.shape[1]:
